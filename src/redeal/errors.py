@@ -1,0 +1,105 @@
+"""The library's errors, and the argument checks that raise them.
+
+A message gives the value, the rule and the way out.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Sized
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+
+__all__ = ["SamplerError", "StateError"]
+
+MAX_SIZE = 2**62
+MAX_SEED = 2**64 - 1
+
+_T = TypeVar("_T")
+
+
+class SamplerError(ValueError):
+    """An argument, an order or a file that cannot be used."""
+
+
+class StateError(SamplerError):
+    """A saved state that is damaged, or that belongs to another run."""
+
+
+def brief(value: object, limit: int = 80) -> str:
+    """The value's `repr`, cut to a length that fits in a message."""
+    text = repr(value.item() if isinstance(value, np.generic) else value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def check_int(name: str, value: Any, minimum: int = 0, maximum: int = MAX_SIZE) -> int:
+    """Return `value` as a Python int. Floats and bools are refused, NumPy integers are not."""
+    try:
+        if isinstance(value, bool | np.bool_):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise SamplerError(
+            f"{name}={brief(value)} is a {type(value).__name__}, not an integer: "
+            f"pass an int of at least {minimum}"
+        ) from None
+    if number < minimum:
+        raise SamplerError(f"{name}={number} is too small: it must be at least {minimum}")
+    if number > maximum:
+        raise SamplerError(f"{name}={number} is too large: it must be at most {maximum}")
+    return number
+
+
+def check_seed(value: Any, name: str = "seed") -> int:
+    """Return a seed, which is any int from 0 to 2**64 - 1."""
+    return check_int(name, value, 0, MAX_SEED)
+
+
+def check_size(name: str, value: Any, minimum: int = 0) -> int:
+    """Return a size that was given as an int or as anything with a length."""
+    if isinstance(value, Sized) and not isinstance(value, str) and getattr(value, "ndim", 1) != 0:
+        return check_int(f"len({name})", len(value), minimum)
+    return check_int(name, value, minimum)
+
+
+def check_flag(name: str, value: Any) -> bool:
+    """Return a bool. Anything else is most often a positional argument in the wrong place."""
+    if not isinstance(value, bool | np.bool_):
+        raise SamplerError(f"{name}={brief(value)} is not a bool: pass True or False")
+    return bool(value)
+
+
+def check_choice(name: str, value: Any, choices: tuple[_T, ...]) -> _T:
+    """Return the one of `choices` that equals `value`."""
+    if value not in choices:
+        listed = ", ".join(repr(choice) for choice in choices)
+        raise SamplerError(f"{name}={brief(value)} is not known: use one of {listed}")
+    return choices[choices.index(value)]
+
+
+def check_rank(
+    rank: Any, world_size: Any, names: tuple[str, str] = ("rank", "world_size")
+) -> tuple[int, int]:
+    """Return a rank and the size of the world that it is in, under the caller's `names`."""
+    world = check_int(names[1], world_size, 1)
+    number = check_int(names[0], rank, -MAX_SIZE)
+    if not 0 <= number < world:
+        raise SamplerError(
+            f"{names[0]}={number} is outside {names[1]}={world}: ranks are 0 to {world - 1}"
+        )
+    return number, world
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Wrap the imports of an optional dependency, so that a missing one names its extra."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f'{error}. It comes with the "{extra}" extra: pip install "redeal[{extra}]", '
+            f'or pip install ".[{extra}]" in a clone',
+            name=error.name,
+        ) from error

@@ -1,0 +1,1 @@
+"""Cursors, saved states and their consolidation. Import them from `redeal`."""

@@ -1,0 +1,20 @@
+"""Keys, counter-based random words and the keyed permutation. Internal.
+
+Every released order rests on this arithmetic, so it never changes. docs/order.md specifies it.
+"""
+
+from redeal.randomness._keys import derive_key, digest
+from redeal.randomness._permutation import permute, unpermute
+from redeal.randomness._words import CHUNK, Ints, Words, below, words
+
+__all__ = [
+    "CHUNK",
+    "Ints",
+    "Words",
+    "below",
+    "derive_key",
+    "digest",
+    "permute",
+    "unpermute",
+    "words",
+]

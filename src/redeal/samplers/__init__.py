@@ -1,0 +1,1 @@
+"""Orders, one to a file. Import them from `redeal`."""

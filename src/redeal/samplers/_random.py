@@ -1,0 +1,75 @@
+"""A fresh shuffle, or fresh independent draws, in each epoch."""
+
+from __future__ import annotations
+
+from collections.abc import Sized
+from typing import Any
+
+from redeal.errors import SamplerError, check_flag, check_int, check_seed, check_size
+from redeal.randomness import Ints, below, derive_key, digest, permute, words
+from redeal.samplers._base import Sampler
+
+
+class RandomSampler(Sampler):
+    """A random order that is computed, not stored.
+
+    Args:
+        size: The dataset, or its length, up to 2**62.
+        replacement: Draw each index independently instead of shuffling.
+        num_samples: The length of an epoch; `size` by default. Without replacement, fewer is a
+            fresh random subset each epoch, and more runs on through further fresh shuffles. That
+            gives step-based training one long epoch, whose checkpoints load into a longer one.
+        seed: Any int from 0 to 2**64 - 1.
+
+    Example:
+        >>> sampler = RandomSampler(10**12, seed=7)
+        >>> sampler.take([0, 999_999_999_999], epoch=3).tolist()
+        [525981318668, 923632760527]
+    """
+
+    def __init__(
+        self,
+        size: int | Sized,
+        replacement: bool = False,
+        num_samples: int | None = None,
+        *,
+        seed: int = 0,
+    ) -> None:
+        self._size = self._bound = check_size("size", size)
+        self._replacement = check_flag("replacement", replacement)
+        self._count = self._size if num_samples is None else check_int("num_samples", num_samples)
+        self._seed = check_seed(seed)
+        if self._count and not self._size:
+            raise SamplerError(
+                f"num_samples={self._count} cannot be drawn from size=0: pass a larger size"
+            )
+
+    @property
+    def seed(self) -> int:
+        """The seed of the order."""
+        return self._seed
+
+    def __len__(self) -> int:
+        return self._count
+
+    def _take(self, positions: Ints, epoch: int) -> Ints:
+        if self._replacement:
+            return below(derive_key(self._seed, "draws", epoch), positions, self._size)
+        key = derive_key(self._seed, "shuffle", epoch)
+        if self._count <= self._size:
+            return permute(words(key, 0), self._size, positions)
+        passes = positions // self._size
+        return permute(words(key, passes), self._size, positions - passes * self._size)
+
+    def _identity(self) -> tuple[Any, ...]:
+        return ("random/1", self._size, self._replacement, self._seed, self._count)
+
+    def _past(self, epoch: int, consumed: int) -> str:
+        # Until epoch 0 is left behind, nothing has depended on where it ends.
+        return self.fingerprint if epoch else digest(*self._identity()[:-1])
+
+    def _describe(self) -> str:
+        return (
+            f"{self._size}, replacement={self._replacement}, num_samples={self._count}, "
+            f"seed={self._seed}"
+        )

@@ -1,0 +1,61 @@
+"""Examples into columns, and columns back into examples."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+_NUMBERS = (bool, int, float, complex, np.number, np.bool_)
+
+
+def collate(examples: Sequence[Any]) -> Any:
+    """Stack numbers and arrays through tuples and dicts, and leave the rest in lists.
+
+    Arrays of unequal shape stay in a list. A key that some dicts lack is None there.
+    """
+    kinds = set(map(type, examples))
+    if all(issubclass(kind, _NUMBERS) for kind in kinds):
+        return _numbers(examples, kinds)
+    if all(issubclass(kind, Mapping) for kind in kinds):
+        keys = list(examples[0])
+        if any(len(example) != len(keys) for example in examples) or len(
+            set().union(*examples)
+        ) > len(keys):
+            keys = list({key: None for example in examples for key in example})
+        return {key: collate([example.get(key) for example in examples]) for key in keys}
+    if all(issubclass(kind, tuple) for kind in kinds) and len(set(map(len, examples))) == 1:
+        return like(examples[0], [collate(column) for column in zip(*examples, strict=True)])
+    if all(hasattr(kind, "__array__") and not issubclass(kind, str | bytes) for kind in kinds):
+        arrays = [np.asarray(example) for example in examples]
+        if len({array.shape for array in arrays}) == 1:
+            return np.stack(arrays)
+    return list(examples)
+
+
+def _numbers(values: Sequence[Any], kinds: set[type]) -> Any:
+    """An array, unless that would change a value, as it does to a large int among floats."""
+    array = np.array(values)
+    rounded = array.dtype.kind == "f" and int in kinds and array.tolist() != list(values)
+    if array.dtype.hasobject or (
+        rounded and any(type(v) is int and abs(v) > 2**53 for v in values)
+    ):
+        return list(values)
+    return array
+
+
+def uncollate(batch: Any, count: int) -> list[Any]:
+    """The `count` examples of a batch that is in columns."""
+    if isinstance(batch, Mapping | tuple):
+        parts = batch.values() if isinstance(batch, Mapping) else batch
+        rows = zip(*(uncollate(part, count) for part in parts), strict=True)
+        return [like(batch, row) for row in rows] if len(batch) else [like(batch, ())] * count
+    return list(batch)
+
+
+def like(model: Any, values: Sequence[Any]) -> Any:
+    """A dict, tuple or named tuple with the shape of `model` and these values."""
+    if isinstance(model, Mapping):
+        return dict(zip(model, values, strict=True))
+    return type(model)(*values) if hasattr(model, "_fields") else tuple(values)

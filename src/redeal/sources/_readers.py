@@ -1,0 +1,163 @@
+"""One way to read by index from every kind of dataset."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence, Sized
+from typing import Any
+
+import numpy as np
+
+from redeal.errors import SamplerError, brief
+from redeal.randomness import Ints
+from redeal.sources._collate import collate, like, uncollate
+
+
+class Reader:
+    """Reads a dataset's examples, as a list or in columns. This one asks for them one by one."""
+
+    batched = False  # many examples are read in one call
+    columnar = False  # `columns` does not go through `examples`
+    inert = False  # reading runs none of the user's code, so it draws no random number
+    reads_blocks = False  # neighbours share a read, so one process should do a rank's reading
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self.length = len(dataset)
+
+    def examples(self, indices: Ints) -> Sequence[Any]:
+        return [self.dataset[index] for index in indices.tolist()]
+
+    def columns(self, indices: Ints) -> Any:
+        return collate(self.examples(indices))
+
+
+class _Batches(Reader):
+    """A dataset with `read_batch`, `__getitems__` or both."""
+
+    batched = True
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(dataset)
+        self.columnar = _has(dataset, "read_batch")
+        # The library's own sources say how they read. A user's subclass may do anything.
+        if type(dataset).__module__.startswith("redeal."):
+            self.batched = getattr(dataset, "_batched", True)
+            self.inert = getattr(dataset, "_inert", True)
+            self.reads_blocks = getattr(dataset, "_reads_blocks", False)
+
+    def examples(self, indices: Ints) -> Sequence[Any]:
+        if _has(self.dataset, "__getitems__"):
+            examples: Sequence[Any] = self.dataset.__getitems__(indices.tolist())
+            return examples
+        return uncollate(self.columns(indices), len(indices))
+
+    def columns(self, indices: Ints) -> Any:
+        return (
+            self.dataset.read_batch(indices.copy()) if self.columnar else super().columns(indices)
+        )
+
+
+class _Array(Reader):
+    batched = columnar = inert = True
+
+    def examples(self, indices: Ints) -> Sequence[Any]:
+        return uncollate(self.columns(indices), len(indices))
+
+    def columns(self, indices: Ints) -> Any:
+        return self.dataset[indices]
+
+
+class _Range(_Array):
+    def examples(self, indices: Ints) -> Sequence[Any]:
+        return list(self.columns(indices).tolist())
+
+    def columns(self, indices: Ints) -> Any:
+        return indices * self.dataset.step + self.dataset.start
+
+
+class _Columns(Reader):
+    """A tuple or dict of datasets of one length."""
+
+    def __init__(self, dataset: Mapping[Any, Any] | tuple[Any, ...], name: str) -> None:
+        self.dataset = dataset
+        named = dataset.items() if isinstance(dataset, Mapping) else enumerate(dataset)
+        parts = {key: as_reader(part, f"{name}[{key!r}]") for key, part in named}
+        lengths = {key: part.length for key, part in parts.items()}
+        if len(set(lengths.values())) > 1:
+            raise SamplerError(
+                f"the columns of {name} have unequal lengths, {brief(lengths, 300)}: "
+                "every column needs one entry for each example"
+            )
+        self._parts = list(parts.values())
+        self.length = max(lengths.values(), default=0)
+        self.inert = all(part.inert for part in self._parts)
+        self.batched = self.columnar = all(part.batched or part.inert for part in self._parts)
+        self.reads_blocks = self.inert and any(part.reads_blocks for part in self._parts)
+
+    def examples(self, indices: Ints) -> Sequence[Any]:
+        rows = zip(*(part.examples(indices) for part in self._parts), strict=True)
+        return [like(self.dataset, row) for row in rows]
+
+    def columns(self, indices: Ints) -> Any:
+        return like(self.dataset, [part.columns(indices) for part in self._parts])
+
+
+class _List(Reader):
+    inert = True
+
+
+def as_reader(dataset: Any, name: str = "dataset") -> Reader:
+    """The reader for an array, a table, a tuple or dict of columns, a range or a dataset object."""
+    if isinstance(dataset, Mapping) or (
+        isinstance(dataset, tuple) and all(map(_is_collection, dataset))
+    ):
+        return _Columns(dataset, name)
+    if not _is_collection(dataset):
+        raise SamplerError(
+            f"{name}={brief(dataset)} is not a collection with a length: pass arrays, or an object "
+            "with `__len__` and `__getitem__`. Open files with redeal.open; for a stream, "
+            "see redeal.streams"
+        )
+    if _has(dataset, "read_batch") or _reads_whole_batches(dataset):
+        return _Batches(dataset)
+    if isinstance(dataset, range):
+        return _Range(dataset)
+    if type(dataset) in (list, tuple):
+        return _List(dataset)
+    if isinstance(dataset, np.ndarray) or _has(dataset, "__dlpack__", "ndim"):
+        return _Array(dataset)
+    # Indexing a pandas or Arrow object with an int looks up a label or a column, not a row.
+    if _has(dataset, "to_numpy") or _has(dataset, "to_pandas"):
+        if not _has(dataset, "columns"):
+            return _Array(np.asarray(dataset))
+        keys = getattr(dataset, "column_names", dataset.columns)
+        return _Columns({key: np.asarray(dataset[key]) for key in keys}, name)
+    if not _has(dataset, "__getitem__"):
+        raise SamplerError(
+            f"{name}={brief(dataset)} cannot be read by index: "
+            "give it `__getitem__`, `__getitems__` or `read_batch`"
+        )
+    return Reader(dataset)
+
+
+def _has(dataset: Any, *names: str) -> bool:
+    """Look on the class: a wrapper's `__getattr__` would hand out the methods of what it wraps."""
+    return all(getattr(type(dataset), name, None) is not None for name in names)
+
+
+def _is_collection(value: Any) -> bool:
+    return (
+        isinstance(value, Sized)
+        and not isinstance(value, str | bytes)
+        and getattr(value, "ndim", 1) != 0
+    )
+
+
+def _reads_whole_batches(dataset: Any) -> bool:
+    """Torch's `Subset` and `StackDataset` have `__getitems__` even when all it does is loop."""
+    if not _has(dataset, "__getitems__"):
+        return False
+    if type(dataset).__getitems__.__module__ != "torch.utils.data.dataset":
+        return True
+    inner = dataset.datasets if hasattr(dataset, "datasets") else (dataset.dataset,)
+    return any(map(_reads_whole_batches, inner.values() if isinstance(inner, dict) else inner))
