@@ -1,0 +1,30 @@
+"""A bounded cache for what a sampler derives from its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
+
+
+class Recent(Generic[_Key, _Value]):
+    """The `limit` values that were made last. It pickles as empty.
+
+    The dict is replaced, never changed, so threads and forks need no lock: at worst a value is
+    made twice.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._values: dict[_Key, _Value] = {}
+
+    def get(self, key: _Key, make: Callable[[_Key], _Value]) -> _Value:
+        values = self._values
+        if key not in values:
+            values = self._values = dict([*values.items(), (key, make(key))][-self._limit :])
+        return values[key]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recent, (self._limit,)
