@@ -1,0 +1,139 @@
+"""What remains of an epoch once all ranks' states are put together. It belongs to no world size."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+
+from redeal.errors import StateError, check_int
+from redeal.layout import SampleTail
+from redeal.progress._compact import ScopeForm, decode_scope, encode_scope
+from redeal.progress._encoding import decode_state
+from redeal.progress._fields import (
+    VERSION,
+    check_epoch,
+    checking,
+    field_values,
+    looks_custom,
+    normalise,
+    shown,
+)
+from redeal.progress._indices import Stored, store
+from redeal.progress._order import Remaining
+
+_WHAT = "consolidated state"
+_PLANNED = ("source_length", "epoch", "shuffle_seed", "tail", "epoch_size")
+
+
+class _ListedForm(msgspec.Struct, forbid_unknown_fields=True):
+    version: int
+    source_id: str
+    source_length: int
+    epoch: int
+    shuffle_seed: int | None
+    tail: Literal["uneven", "drop"]
+    epoch_size: int
+    consumed: int
+    remaining: list[int]
+
+
+@dataclass(frozen=True)
+class ConsolidatedSamplerState:
+    """The unfinished part of an epoch: what `consolidate` gives and `reshard` deals out.
+
+    It is a frozen dataclass, compares by value, and can be saved with `save_state`.
+
+    Args:
+        version: 1.
+        source_id: The name of the data.
+        source_length: The examples in the data.
+        epoch: The epoch under way.
+        shuffle_seed: The seed of the shuffle; None for source order or a custom order.
+        tail: `"uneven"` or `"drop"`.
+        epoch_size: The examples in the epoch, after any drop.
+        consumed: The examples that are finished, over all ranks and all reshards.
+        remaining: The other indices, in their original relative order, as a read-only sequence
+            that compares equal to a list. From compact states it is computed on demand.
+
+    Example:
+        >>> from redeal import StatefulShardSampler, consolidate
+        >>> only = StatefulShardSampler("photos", 10**12, rank=0, world_size=1)
+        >>> only.commit(len(only.next_indices(3)))
+        >>> merged = consolidate([only.state_dict()])
+        >>> merged.consumed, len(merged.remaining), merged.remaining[:2]
+        (3, 999999999997, [3, 4])
+    """
+
+    version: int
+    source_id: str
+    source_length: int
+    epoch: int
+    shuffle_seed: int | None
+    tail: SampleTail
+    epoch_size: int
+    consumed: int
+    remaining: Stored | Remaining
+
+    def __post_init__(self) -> None:
+        normalise(self)
+        if not isinstance(self.remaining, Remaining):
+            with checking(_WHAT):
+                vars(self)["remaining"] = store("remaining", self.remaining)
+
+    def validate(self) -> None:
+        """Raise `StateError`, naming the field, unless an epoch could be in this state."""
+        with checking(_WHAT):
+            check_epoch(self, listed=isinstance(self.remaining, Stored))
+            if check_int("consumed", self.consumed) + len(self.remaining) != self.epoch_size:
+                raise StateError(
+                    f"consumed={self.consumed} and {len(self.remaining)} remaining do not add up "
+                    f"to epoch_size={self.epoch_size}"
+                )
+            if isinstance(self.remaining, Stored):
+                self.remaining._check("remaining", self.source_length)
+                return
+            for name in _PLANNED:
+                mine, planned = getattr(self, name), getattr(self.remaining._plan, name)
+                if mine != planned:
+                    raise StateError(
+                        f"{name}={shown(mine)}, but `remaining` is of {name}={shown(planned)}"
+                    )
+
+    @classmethod
+    def _lazy(cls, source_id: str, remaining: Remaining) -> ConsolidatedSamplerState:
+        return cls(
+            version=VERSION,
+            source_id=source_id,
+            consumed=remaining._history.consumed,
+            remaining=remaining,
+            **{name: getattr(remaining._plan, name) for name in _PLANNED},
+        )
+
+    def _encode(self) -> dict[str, Any]:
+        if isinstance(self.remaining, Remaining):
+            return encode_scope(self.source_id, self.remaining)
+        return field_values(self) | {"tail": self.tail.value, "remaining": self.remaining[:]}
+
+    @classmethod
+    def _decode(cls, document: dict[str, Any]) -> ConsolidatedSamplerState:
+        if "history" in document:
+            form = decode_state(document, ScopeForm, _WHAT)
+            with checking(_WHAT):
+                state = cls._lazy(form.source_id, decode_scope(form))
+        else:
+            state = cls(**msgspec.structs.asdict(decode_state(document, _ListedForm, _WHAT)))
+        state.validate()
+        return state
+
+    @cached_property
+    def _custom(self) -> bool:
+        """Whether later epochs need a `sampler=`. For listed indices, whoever knows it sets it."""
+        if isinstance(self.remaining, Remaining):
+            return self.remaining._plan.custom
+        return self.shuffle_seed is None and looks_custom(
+            self, self.remaining, np.arange(len(self.remaining), dtype=np.int64)
+        )

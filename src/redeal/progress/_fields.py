@@ -1,0 +1,135 @@
+"""The fields that every state of ranks at their own pace has, and the rules that they obey."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from redeal.errors import SamplerError, StateError, brief, check_int, check_rank, check_seed
+from redeal.layout import SampleTail, Shard, check_tail
+from redeal.progress._indices import Stored
+from redeal.randomness import Ints
+
+if TYPE_CHECKING:
+    from redeal.progress._consolidated import ConsolidatedSamplerState
+
+VERSION = 1
+
+_TAILS = {
+    spelling: tail
+    for tail in (SampleTail.UNEVEN, SampleTail.DROP)
+    for spelling in (tail.value, tail.value.title())
+}
+
+
+@dataclass(frozen=True)
+class RankState:
+    """One rank's progress in either form. The forms differ in how they hold `indices`."""
+
+    version: int
+    source_id: str
+    source_length: int
+    rank: int
+    world_size: int
+    epoch: int
+    shuffle_seed: int | None
+    tail: SampleTail
+    epoch_size: int
+    carried_consumed: int
+    scope_size: int
+    indices: Sequence[int]
+    committed: int
+
+    def _shard(self) -> Shard:
+        return Shard(self.scope_size, self.rank, self.world_size)
+
+    def _check_counts(self) -> None:
+        check_rank(self.rank, self.world_size)
+        carried = check_int("carried_consumed", self.carried_consumed)
+        if carried + check_int("scope_size", self.scope_size) != self.epoch_size:
+            raise StateError(
+                f"carried_consumed={carried} and scope_size={self.scope_size} do not add up to "
+                f"epoch_size={self.epoch_size}"
+            )
+        dealt = len(self._shard())
+        if len(self.indices) != dealt:
+            raise StateError(
+                f"it has {len(self.indices)} indices, but rank {self.rank} of {self.world_size} "
+                f"is dealt {dealt} of scope_size={self.scope_size}"
+            )
+        if check_int("committed", self.committed) > dealt:
+            raise StateError(f"committed={self.committed} is more than the rank's {dealt} indices")
+
+
+@contextmanager
+def checking(what: str) -> Iterator[None]:
+    """Report a failed check in the block as damage to the state that `what` names."""
+    try:
+        yield
+    except SamplerError as error:
+        raise StateError(f"the {what} is not valid: {error}. Use an earlier state") from None
+
+
+def check_source_id(value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise SamplerError(f"source_id={brief(value)} must be a non-empty str that names the data")
+    return str.__str__(value)
+
+
+def check_unpadded(value: Any) -> SampleTail:
+    tail = check_tail(value)
+    if tail is SampleTail.PAD:
+        raise SamplerError(
+            "tail='pad' would repeat examples, which ranks at their own pace never need: "
+            "use 'uneven' or 'drop'"
+        )
+    return tail
+
+
+def check_epoch(state: RankState | ConsolidatedSamplerState, *, listed: bool) -> None:
+    """Check the fields that name an epoch. One whose indices are listed cannot repeat any."""
+    if type(state.version) is not int or state.version != VERSION:
+        raise StateError(f"version={brief(state.version)} is not {VERSION}, the only one known")
+    check_source_id(state.source_id)
+    check_int("source_length", state.source_length)
+    check_int("epoch", state.epoch)
+    if state.shuffle_seed is not None:
+        check_seed(state.shuffle_seed, "shuffle_seed")
+    check_unpadded(state.tail)
+    if check_int("epoch_size", state.epoch_size) > state.source_length and listed:
+        raise StateError(
+            f"epoch_size={state.epoch_size} is more than source_length={state.source_length}"
+        )
+
+
+def normalise(state: RankState | ConsolidatedSamplerState) -> None:
+    """Turn a new state's NumPy integers into ints, and the name of its tail into the enum."""
+    values = vars(state)
+    values.update({name: int(n) for name, n in values.items() if isinstance(n, np.integer)})
+    if isinstance(state.tail, str):
+        values["tail"] = _TAILS.get(state.tail, state.tail)
+
+
+def looks_custom(state: RankState | ConsolidatedSamplerState, listed: Stored, places: Ints) -> bool:
+    """Whether an unshuffled state's indices, at these places of its scope, rule out source order.
+
+    In source order an index is its place plus the finished examples before it.
+    """
+    if state.tail is SampleTail.UNEVEN and state.epoch_size != state.source_length:
+        return True
+    finished = state.carried_consumed if isinstance(state, RankState) else state.consumed
+    return bool((np.diff(listed._array - places, prepend=0, append=finished) < 0).any())
+
+
+def field_values(state: RankState | ConsolidatedSamplerState) -> dict[str, Any]:
+    """A state's fields by name, without the copies that `dataclasses.asdict` makes."""
+    return {field.name: getattr(state, field.name) for field in fields(state)}
+
+
+def shown(value: object) -> str:
+    """A field's value, for a message."""
+    return brief(value.value if isinstance(value, SampleTail) else value, 200)
