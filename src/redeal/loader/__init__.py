@@ -1,0 +1,1 @@
+"""Steps: positions, then indices, then data. Import `Loader` and `Step` from `redeal`."""

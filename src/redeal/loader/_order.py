@@ -1,0 +1,41 @@
+"""Which order and seed a loader's `sampler`, `shuffle` and `seed` arguments mean."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from redeal.errors import SamplerError, check_flag, check_seed
+from redeal.loader._plan import past_the_dataset
+from redeal.samplers._base import Sampler
+from redeal.samplers._custom import as_sampler, own_seed
+from redeal.samplers._random import RandomSampler
+from redeal.samplers._sequential import SequentialSampler
+
+
+def choose_order(length: int, sampler: Any, shuffle: Any, seed: Any) -> tuple[Sampler, int]:
+    """The order over a dataset of `length` examples, and the run's seed."""
+    shuffle = None if shuffle is None else check_flag("shuffle", shuffle)
+    given = 0 if seed is None else check_seed(seed)
+    if sampler is None:
+        default = (
+            SequentialSampler(length) if shuffle is False else RandomSampler(length, seed=given)
+        )
+        return default, given
+    if shuffle:
+        raise SamplerError(
+            "shuffle=True cannot go with sampler=, which decides the order: leave one of them out"
+        )
+    order = as_sampler(sampler, given)
+    own = own_seed(order)
+    if order._is_shard:
+        raise SamplerError(
+            f"sampler={order!r} is already one rank's shard, and the loader would shard it again: "
+            "pass the sampler of the whole dataset, or none"
+        )
+    if seed is not None and own not in (None, given):
+        raise SamplerError(
+            f"seed={given} differs from the sampler's seed={own}: give it to the sampler alone"
+        )
+    if order._bound is not None and order._bound > length:
+        raise past_the_dataset(repr(order), order._bound - 1, length)
+    return order, given if own is None else own

@@ -1,0 +1,32 @@
+"""What a loader hands over at each step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Step:
+    """One rank's share of a global batch, with where it came from and what it weighs.
+
+    Attributes:
+        data: The batch.
+        indices: Each example's index in the dataset.
+        valid: False for a filler, which only keeps the ranks in step.
+        epoch: The step's epoch.
+        position: The step's first position in that epoch, the same on every rank.
+        weights: For each example, valid x world size / the examples in the whole step. Averaged
+            over the ranks, `(losses * weights).sum()` is the global mean on any layout. It is a
+            NumPy array from `Loader`, and a tensor from `redeal.torch.DataLoader`.
+    """
+
+    data: Any = field(repr=False)
+    indices: NDArray[np.int64]
+    valid: NDArray[np.bool_]
+    epoch: int
+    position: int
+    weights: Any

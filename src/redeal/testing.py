@@ -1,0 +1,155 @@
+"""A check that a pipeline keeps the promise, for your own test suite."""
+
+from __future__ import annotations
+
+import inspect
+import json
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from itertools import cycle, pairwise, zip_longest
+from typing import Any, NamedTuple
+
+from redeal.errors import SamplerError, brief, check_int
+from redeal.loader._contents import contents
+
+__all__ = ["check_resume"]
+
+_MakeLoader = Callable[..., Any]
+_Axes = dict[str, bool] | None  # None compares no data
+
+
+class _Seen(NamedTuple):
+    """A whole step: its valid examples in rank order."""
+
+    epoch: int
+    indices: list[int]
+    contents: list[str]
+
+
+def check_resume(
+    make_loader: _MakeLoader,
+    *,
+    world_sizes: Sequence[int] | None = None,
+    epochs: int = 3,
+    compare_data: bool = True,
+) -> None:
+    """Cut a run at many steps, resume on other world sizes, and compare it with an uncut run.
+
+    The cuts come before and after the first step, in the middle and around the end of every
+    epoch, and twice in a row. Each resume uses new loaders and only the state, passed through
+    JSON. All ranks are played in this process, and the run is read several times over, so use a
+    small dataset.
+
+    Args:
+        make_loader: Called with `rank` and `world_size`; returns a new `Loader` or `DataLoader`.
+        world_sizes: The layouts to go through. By default 1, 2 and 3, as far as the batch allows.
+        epochs: The length of the run.
+        compare_data: Compare each example's contents as well as its index. Turn it off if
+            `collate_fn` makes an example depend on the rest of its share, as padding does.
+
+    Raises:
+        AssertionError: Naming the first step that differs, and the resume that led to it.
+
+    Example:
+        >>> import redeal
+        >>> def make_loader(rank, world_size):
+        ...     return redeal.Loader(
+        ...         range(50), global_batch_size=8, rank=rank, world_size=world_size
+        ...     )
+        >>> check_resume(make_loader)
+    """
+    epochs = check_int("epochs", epochs, 1)
+    first = _build(make_loader, 0, 1)
+    if world_sizes is None:
+        groups = first.global_batch_size // getattr(first.sampler, "group_size", 1)
+        world_sizes = range(1, min(groups, 3) + 1)
+    worlds = [check_int("a world size", size, 1) for size in world_sizes]
+    if not worlds:
+        raise SamplerError("world_sizes is empty: pass at least one, as in (1, 2, 3)")
+    axes: _Axes = {} if compare_data else None
+    epoch_ends, reference = [0], list[_Seen]()
+    for _ in range(epochs):
+        reference += _one_pass([first], axes)
+        epoch_ends.append(len(reference))
+
+    middles = [(start + end) // 2 for start, end in pairwise(epoch_ends)]
+    near = [step for end in epoch_ends for step in (end - 1, end, end + 1)]
+    dense = sorted([step for step in near if 0 <= step < len(reference)] + 2 * middles)
+    runs = [(dense, worlds[turn:] + worlds[:turn]) for turn in range(len(worlds))]
+    # A fault can hide behind the next cut, so these go on undisturbed across an epoch's end.
+    runs += [([cut], worlds[::-1]) for cut in (middles[0], epoch_ends[1])]
+    for cuts, layouts in runs:
+        _check_run(make_loader, reference, cuts, layouts, axes)
+
+
+def _check_run(
+    make_loader: _MakeLoader,
+    reference: list[_Seen],
+    cuts: list[int],
+    worlds: list[int],
+    axes: _Axes,
+) -> None:
+    state, done = None, 0
+    for stop, world in zip([*cuts, len(reference)], cycle(worlds)):
+        loaders = [_build(make_loader, rank, world) for rank in range(world)]
+        story = f"on {world} ranks from the start"
+        if state is not None:
+            story = f"on {world} ranks, resumed after {done} steps"
+            for loader in loaders:
+                loader.load_state_dict(json.loads(state))
+        while done < stop:
+            before = done
+            with closing(_one_pass(loaders, axes)) as steps:
+                for seen in steps:
+                    if problem := _difference(reference[done], seen):
+                        raise AssertionError(f"step {done} differs {story}: {problem}")
+                    done += 1
+                    if done == stop:
+                        break
+            if done == before:
+                raise AssertionError(f"step {done} differs {story}: the pass was empty")
+        states = [loader.state_dict() for loader in loaders]
+        if any(other != states[0] for other in states):
+            raise AssertionError(f"the ranks' states differ before step {done} {story}: {states}")
+        state = json.dumps(states[-1])
+
+
+def _difference(expected: _Seen, seen: _Seen) -> str | None:
+    if seen[:2] != expected[:2]:
+        return (
+            f"expected indices {brief(expected.indices, 200)} of epoch {expected.epoch}, "
+            f"got {brief(seen.indices, 200)} of epoch {seen.epoch}"
+        )
+    for index, then, now in zip(seen.indices, expected.contents, seen.contents, strict=False):
+        if then != now:
+            return (
+                f"index {index} has other contents. Draw randomness from the `rng` that "
+                "`transform` is given; if `collate_fn` pads or mixes a share, "
+                "pass compare_data=False"
+            )
+    return None
+
+
+def _one_pass(loaders: list[Any], axes: _Axes) -> Generator[_Seen, None, None]:
+    for shares in zip_longest(*(loader.steps() for loader in loaders)):
+        present = [step for step in shares if step is not None]
+        if len(present) < len(shares):
+            raise AssertionError(
+                f"the step at position {present[0].position} of epoch {present[0].epoch} was taken "
+                f"by only {len(present)} of {len(shares)} ranks, so a collective would hang"
+            )
+        for loader in loaders:
+            if getattr(loader, "_auto_commit", True) is False:
+                loader.commit()
+        indices = [index for step in present for index in step.indices[step.valid].tolist()]
+        data = [] if axes is None else [text for step in present for text in contents(step, axes)]
+        yield _Seen(present[0].epoch, indices, data)
+
+
+def _build(make_loader: _MakeLoader, rank: int, world_size: int) -> Any:
+    """Call a factory by keyword if it has those names, as a `partial` of a loader does."""
+    try:
+        inspect.signature(make_loader).bind(rank=rank, world_size=world_size)
+    except TypeError:
+        return make_loader(rank, world_size)
+    return make_loader(rank=rank, world_size=world_size)

@@ -1,0 +1,131 @@
+"""`Loader` with torch's worker processes, collation and keywords underneath."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import default_collate
+
+from redeal.errors import SamplerError, check_flag, check_int
+from redeal.layout import SampleTail
+from redeal.loader._job import Collate, Transform
+from redeal.loader._loader import Feed, Loader
+from redeal.loader._plan import Share
+from redeal.randomness import derive_key
+from redeal.sources._collate import like
+from redeal.torch._workers import Workers
+
+_REPLACED = {
+    "batch_size": "pass global_batch_size=, the batch over all ranks",
+    "drop_last": 'pass tail="drop"',
+    "batch_sampler": "pass its sampler as sampler=, and global_batch_size=",
+}
+
+
+class DataLoader(Loader):
+    """`redeal.Loader` on torch's worker processes, giving tensors.
+
+    It takes `Loader`'s arguments and follows its rules. It is not a subclass of torch's
+    `DataLoader`, because frameworks shard those a second time.
+
+    Args:
+        seed_globals: Seed the global `torch`, `numpy` and `random` generators for each example
+            from the seed, epoch and position, and for each share before `collate_fn` or a read of
+            a whole batch. Augmentation written for torch is then the same on every layout and
+            after a resume. The training process's own generators are left as they were.
+        **options: Torch's own keywords, such as `pin_memory`, `persistent_workers`,
+            `multiprocessing_context`, `worker_init_fn`, `timeout` and `prefetch_factor` (which is
+            `prefetch`). `in_order=False` is refused.
+
+    Example:
+        >>> loader = DataLoader(range(6), global_batch_size=4, shuffle=False)
+        >>> list(loader)
+        [tensor([0, 1, 2, 3]), tensor([4, 5])]
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        *,
+        global_batch_size: int,
+        sampler: Any = None,
+        shuffle: bool | None = None,
+        seed: int | None = None,
+        tail: SampleTail | str = "uneven",
+        rank: int | None = None,
+        world_size: int | None = None,
+        transform: Transform | None = None,
+        collate_fn: Collate | None = None,
+        num_workers: int = 0,
+        prefetch: int = 2,
+        source_id: str | None = None,
+        auto_commit: bool = True,
+        restart: bool = False,
+        on_error: Literal["raise", "mask"] = "raise",
+        seed_globals: bool = True,
+        **options: Any,
+    ) -> None:
+        for name in _REPLACED.keys() & options.keys():
+            raise SamplerError(f"{name}={options[name]!r} is torch's way: {_REPLACED[name]}")
+        if not options.pop("in_order", True):
+            raise SamplerError(
+                "in_order=False hands batches over with gaps, which no position can describe: "
+                "leave it out"
+            )
+        if isinstance(dataset, torch.utils.data.IterableDataset):
+            raise SamplerError(
+                f"dataset={type(dataset).__name__} is an IterableDataset and cannot be read by "
+                "index: open its files with redeal.open, or see redeal.streams"
+            )
+        if (factor := options.pop("prefetch_factor", None)) is not None:
+            prefetch = check_int("prefetch_factor", factor, 1)
+        super().__init__(
+            dataset,
+            global_batch_size=global_batch_size,
+            sampler=sampler,
+            shuffle=shuffle,
+            seed=seed,
+            tail=tail,
+            rank=rank,
+            world_size=world_size,
+            transform=transform,
+            collate_fn=collate_fn,
+            num_workers=num_workers,
+            prefetch=prefetch,
+            source_id=source_id,
+            auto_commit=auto_commit,
+            restart=restart,
+            on_error=on_error,
+        )
+        self._job = replace(
+            self._job,
+            default_collate=default_collate,
+            convert_columns=_tensors,
+            seeds_globals=check_flag("seed_globals", seed_globals),
+        )
+        self._workers = Workers(self._job, self._num_workers, self._prefetch, options)
+
+    def _feed(self, shares: Iterator[Share]) -> Feed:
+        at = self._cursor.next
+        key = derive_key(self._run.seed, "workers", at.epoch, at.position, self.rank)
+        return self._workers.feed(shares, key)
+
+    def _weights(self, weights: NDArray[np.floating[Any]]) -> torch.Tensor:
+        return torch.from_numpy(weights).to(torch.get_default_dtype())
+
+
+def _tensors(batch: Any) -> Any:
+    """Columns as torch's collation would have made them. Text and dates stay as they are."""
+    if isinstance(batch, np.ndarray) and batch.dtype.kind in "biufc":
+        return torch.from_numpy(np.require(batch, batch.dtype.newbyteorder("="), ("C", "W", "E")))
+    if isinstance(batch, Mapping):
+        return like(batch, [_tensors(column) for column in batch.values()])
+    if isinstance(batch, tuple):
+        columns = [_tensors(column) for column in batch]
+        return like(batch, columns) if hasattr(batch, "_fields") else columns
+    return batch

@@ -1,0 +1,160 @@
+"""Reading, transforming, and what happens when they fail."""
+
+import json
+
+import numpy as np
+import pytest
+
+from redeal import Loader, SamplerError
+from tests.loader.ranks import Ranks
+
+
+class Items:
+    def __init__(self, bad=(), error=lambda: KeyError("gone")):
+        self.bad, self.error = set(bad), error
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        if index in self.bad:
+            raise self.error()
+        return index
+
+
+class ItemLists(Items):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+class Columns(Items):
+    def read_batch(self, indices):
+        return np.array([self[index] for index in indices.tolist()])
+
+
+KINDS = [Items, ItemLists, Columns]
+
+
+def in_order(dataset, **options):
+    return Loader(dataset, global_batch_size=4, shuffle=False, **options)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_failed_read_names_the_index_and_is_tried_again_by_the_next_pass(kind, workers):
+    dataset, seen = kind(bad=[6]), []
+    loader = in_order(dataset, num_workers=workers)
+    with pytest.raises(KeyError, match=r"gone.*index 6"):
+        seen.extend(batch.tolist() for batch in loader)
+    assert loader.state_dict()["consumed"] == 4
+    dataset.bad.clear()
+    assert seen + [batch.tolist() for batch in loader] == np.arange(12).reshape(3, 4).tolist()
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        lambda: FileNotFoundError(2, "No such file", "cat.png"),
+        lambda: UnicodeDecodeError("utf-8", b"\xff", 0, 1, "invalid start byte"),
+        lambda: json.JSONDecodeError("Expecting value", "", 0),
+        lambda: AssertionError(),
+        lambda: ValueError(1, 2),
+    ],
+)
+def test_every_kind_of_error_keeps_its_type_and_says_the_index(error):
+    with pytest.raises(type(error())) as caught:
+        list(in_order(Items([6], error)))
+    assert "index 6" in str(caught.value)
+
+
+def test_an_error_with_a_fixed_text_gets_a_note():
+    class Fixed(Exception):
+        def __str__(self):
+            return "fixed"
+
+    with pytest.raises(Fixed) as caught:
+        list(in_order(Items([6], Fixed)))
+    assert caught.value.__notes__ == ["while loading index 6"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stray_stop_iteration_does_not_end_the_epoch_in_silence(workers):
+    with pytest.raises(RuntimeError):
+        list(in_order(Items([6], StopIteration), num_workers=workers))
+
+
+def test_a_batch_that_fails_only_as_a_whole_names_its_indices():
+    class Flaky(Columns):
+        def read_batch(self, indices):
+            if len(indices) > 1:
+                raise ConnectionError("dropped")
+            return indices
+
+    with pytest.raises(ConnectionError, match=r"dropped.*\[0, 1, 2, 3\]"):
+        list(in_order(Flaky()))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("transform", [None, lambda index, rng: index])
+def test_a_masked_example_becomes_a_filler_of_weight_0(kind, transform):
+    loader = in_order(kind(bad=[4, 6]), on_error="mask", transform=transform)
+    with pytest.warns(UserWarning, match="index [46] was masked after KeyError") as warned:
+        _, step, _ = loader.steps()
+    assert len(warned) == 2
+    assert step.data.tolist() == step.indices.tolist() == [5, 5, 5, 7]
+    assert step.valid.tolist() == [False, True, False, True]
+    assert step.weights.tolist() == [0, 0.25, 0, 0.25]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_failed_reads_and_failed_transforms_are_masked_together(kind):
+    loader = in_order(kind(bad=[0]), on_error="mask", transform=lambda i, rng: 6 // int(i - 1))
+    with pytest.warns(UserWarning, match="was masked"):
+        step = loader.peek()
+    assert (step.data.tolist(), step.indices.tolist()) == ([6, 6, 6, 3], [2, 2, 2, 3])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_share_with_no_readable_example_still_raises(kind):
+    loader = in_order(kind(bad=[2, 3]), on_error="mask", rank=1, world_size=2)
+    with pytest.raises(KeyError, match="no example of this share"):
+        list(loader)
+
+
+def test_a_failed_transform_names_the_index():
+    with pytest.raises(ZeroDivisionError, match="index 5"):
+        list(in_order(range(12), transform=lambda index, rng: 1 // (index - 5)))
+
+
+def test_the_generator_is_keyed_by_position_so_a_repeated_index_is_augmented_anew():
+    def draws(world_size, seed=0):
+        options = {"sampler": [3] * 6, "transform": lambda index, rng: rng.random(), "seed": seed}
+        (shares,) = Ranks(range(4), world_size, global_batch_size=6, **options).shares()
+        return np.concatenate([step.data for step in shares]).tolist()
+
+    assert draws(1) == draws(4)
+    assert len({*draws(1), *draws(1, seed=1)}) == 12
+
+
+def test_a_transform_that_works_in_place_leaves_the_dataset_alone():
+    def negate(row, rng):
+        row *= -1
+        return row
+
+    rows = np.ones((4, 2))
+    assert next(iter(in_order(rows, transform=negate))).sum() == -8
+    assert rows.sum() == 8
+
+
+@pytest.mark.parametrize("dataset", [*(kind() for kind in KINDS), range(12), np.arange(12)])
+def test_collate_fn_gets_a_list_of_examples(dataset):
+    assert next(iter(in_order(dataset, collate_fn=lambda examples: examples))) == [0, 1, 2, 3]
+
+
+def test_a_dataset_that_returns_too_few_examples_is_an_error():
+    class Short(Items):
+        def __getitems__(self, indices):
+            return indices[1:]
+
+    with pytest.raises(SamplerError, match="3 examples for 4 indices"):
+        list(in_order(Short(), transform=lambda index, rng: index))

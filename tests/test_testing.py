@@ -1,0 +1,92 @@
+"""`check_resume` passes sound loaders and catches each way of being unsound."""
+
+import random
+from functools import partial
+
+import numpy as np
+import pytest
+
+from redeal import Loader
+from redeal.testing import check_resume
+
+
+def sound(kind=Loader, dataset=range(23), **options):
+    return partial(kind, dataset, **{"global_batch_size": 5, **options})
+
+
+@pytest.mark.parametrize(
+    "make_loader",
+    [
+        sound(),
+        sound(tail="pad", num_workers=2),
+        sound(tail="drop", auto_commit=False),
+        sound(global_batch_size=1),
+        sound(dataset=range(2), global_batch_size=2),
+        sound(transform=lambda index, rng: (rng.random(2), str(index))),
+        sound(transform=lambda index, rng: np.zeros(index % 3)),
+        sound(dataset=[{"a": 1}, {"b": 2.5}, {"a": 2.5, "c": {"d": 1}}, {"c": None}] * 4),
+        lambda r, w: Loader(range(9), global_batch_size=4, rank=r, world_size=w),
+    ],
+)
+def test_a_sound_loader_passes(make_loader):
+    check_resume(make_loader)
+
+
+class Forgetful(Loader):
+    def load_state_dict(self, state):
+        self.seek(state["epoch"])
+
+
+class ForgetsTheEpoch(Loader):
+    def load_state_dict(self, state):
+        self.seek(0, state["consumed"])
+
+
+class SavesOnlyItsOwnProgress(Loader):
+    loaded = None
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.loaded = state
+
+    def state_dict(self):
+        if self.loaded and self.last_step is None:
+            return {**self.loaded, "consumed": 0}
+        return super().state_dict()
+
+
+class StatePerRank(Loader):
+    def state_dict(self):
+        return {**super().state_dict(), "sampler": f"rank {self.rank}"}
+
+
+class LastRankStopsShort(Loader):
+    def steps(self):
+        return (step for step in super().steps() if self.rank < 2 or step.position < 20)
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        (Forgetful, "step 1 differs on 3 ranks, resumed after 1 steps: expected indices"),
+        (ForgetsTheEpoch, "step 6 differs.*of epoch 1, got .* of epoch 0"),
+        (SavesOnlyItsOwnProgress, "step 2 differs"),
+        (StatePerRank, "states differ"),
+        (LastRankStopsShort, "only 2 of 3 ranks"),
+    ],
+)
+def test_a_broken_loader_fails_at_the_first_step_that_differs(kind, message):
+    with pytest.raises(AssertionError, match=message):
+        check_resume(sound(kind))
+
+
+def test_a_factory_that_ignores_the_rank_fails():
+    with pytest.raises(AssertionError, match="step 0 differs on 2 ranks"):
+        check_resume(lambda rank, world_size: sound()())
+
+
+def test_augmentation_from_a_global_generator_fails_unless_data_is_left_out():
+    make_loader = sound(transform=lambda index, rng: {"x": [index, random.random()]})
+    with pytest.raises(AssertionError, match=r"step 0 differs.*other contents"):
+        check_resume(make_loader)
+    check_resume(make_loader, compare_data=False)
