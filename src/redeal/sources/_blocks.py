@@ -142,6 +142,6 @@ class BlockSource(Source):
                 f"examples: the order needs more blocks at once than the {len(self._cache):,} "
                 f"that fit in cache_bytes={self._cache.limit}. Shuffle with "
                 "sampler=redeal.BlockShuffleSampler.for_source(source, global_batch_size); if you "
-                "do already, raise cache_bytes= in redeal.open or give the sampler a smaller window",
+                "do already, raise cache_bytes= in redeal.open or use a smaller window",
                 stacklevel=2,
             )

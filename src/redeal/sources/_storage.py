@@ -76,7 +76,8 @@ class Storage:
                 self._systems[key] = self.resolve(file.origin)[0]
             data: bytes = self._systems[key].cat_file(file.path, start=start, end=stop)
         else:
-            with _open_unchanged(file) as stream:
+            with open(file.path, "rb") as stream:
+                _check_size(file, os.fstat(stream.fileno()).st_size)
                 stream.seek(start)
                 data = stream.read(stop - start)
         if len(data) != stop - start:
@@ -133,10 +134,17 @@ class Stream(io.RawIOBase):
         return len(data)
 
 
-@lru_cache(maxsize=_MAPS)
 def mapped(file: File) -> mmap.mmap:
     """A local file that is not empty, mapped into memory."""
-    with _open_unchanged(file) as stream:
+    memory = _map(file)
+    _check_size(file, memory.size())  # to touch a page past the end would kill the process
+    return memory
+
+
+@lru_cache(maxsize=_MAPS)
+def _map(file: File) -> mmap.mmap:
+    with open(file.path, "rb") as stream:
+        _check_size(file, os.fstat(stream.fileno()).st_size)
         return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
 
 
@@ -153,10 +161,6 @@ def damaged(file: File, kind: str, reason: object) -> SamplerError:
     )
 
 
-def _open_unchanged(file: File) -> io.BufferedReader:
-    stream = open(file.path, "rb")  # noqa: SIM115
-    size = os.fstat(stream.fileno()).st_size
+def _check_size(file: File, size: int) -> None:
     if size != file.size:
-        stream.close()
         raise changed(file, f"it had {file.size} bytes and has {size}")
-    return stream
