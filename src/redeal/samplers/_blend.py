@@ -1,0 +1,90 @@
+"""Which source each position of one blend draws from: a Huffman tree of two-way splits.
+
+A split keeps each side within one draw of its share of what reaches it. A source inherits the
+error of every split above it, scaled down by its part of that split's side. Up a Huffman tree,
+weights grow at least as fast as the Fibonacci numbers, so at any depth those errors add up to less
+than 1 + 1 + 1/2 + 1/3 + 1/5 + ... = 3.36.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Sequence
+
+import numpy as np
+
+from redeal.layout import ceil_div
+from redeal.randomness import Ints, Words, words
+
+_ONE, _32, _LOW_HALF = np.uint64(1), np.uint64(32), np.uint64(2**32 - 1)
+
+
+class Blend:
+    """An endless sequence of `range(len(weights))`, in proportion to positive integer weights.
+
+    The first nodes are the sources, and the rest are splits, with the root last.
+    """
+
+    def __init__(self, weights: Sequence[int], key: int) -> None:
+        self._sources = len(weights)
+        heap = sorted((weight, node) for node, weight in enumerate(weights))
+        rates, sides = [0] * self._sources, [(0, 0)] * self._sources
+        while len(heap) > 1:
+            (less, lighter), (more, heavier) = heapq.heappop(heap), heapq.heappop(heap)
+            heapq.heappush(heap, (less + more, len(rates)))
+            # Rounding up keeps the strata of a ratio such as 1:2 whole. A rate of 1 would give a
+            # stratum of 2**64 draws, which does not fit a word.
+            rates.append(max(ceil_div(less << 64, less + more), 2))
+            sides.append((heavier, lighter))
+        self._rates = np.array(rates, dtype=np.uint64)
+        self._sides = np.array(sides, dtype=np.int64)
+        self._keys = words(key, np.arange(len(rates), dtype=np.int64))
+        self._root = len(rates) - 1
+
+    def draws(self, positions: Ints) -> tuple[Ints, Ints]:
+        """Each position's source, and how many earlier positions have that source."""
+        sources, earlier = np.zeros_like(positions), positions.copy()
+        if not self._root:
+            return sources, earlier
+        going, nodes, reached = np.arange(len(positions)), np.array([self._root]), positions
+        while len(going):
+            before, lighter = self._split(nodes, reached)
+            # Arithmetic, since a choice by an unpredictable mask takes several times as long.
+            reached = reached - before
+            reached += lighter * (before - reached)
+            nodes = self._sides.take(2 * nodes + lighter)
+            if nodes.min() < self._sources:
+                sources[going], earlier[going] = nodes, reached
+                on = np.flatnonzero(nodes >= self._sources)
+                going, nodes, reached = going[on], nodes[on], reached[on]
+        return sources, earlier
+
+    def counts(self, length: int) -> Ints:
+        """Each source's draws among the first `length` positions."""
+        counts = np.zeros(self._root + 1, dtype=np.int64)
+        counts[self._root] = length
+        nodes = np.array([self._root])
+        while len(nodes := nodes[(nodes >= self._sources) & (counts[nodes] > 0)]):
+            before, _ = self._split(nodes, counts[nodes])
+            counts[self._sides[nodes]] = np.stack((counts[nodes] - before, before), axis=1)
+            nodes = self._sides[nodes].ravel()
+        return counts[: self._sources]
+
+    def _split(self, nodes: Ints, draws: Ints) -> tuple[Ints, Ints]:
+        """How many of a node's earlier draws went to its lighter side, and 1 if this one does."""
+        rates = self._rates[nodes]
+        strata, fractions = _multiply(draws.view(np.uint64), rates)
+        places = fractions // rates
+        spots = words(self._keys[nodes], strata) % (places + ~fractions // rates + _ONE)
+        return strata.view(np.int64) + (spots < places), (spots == places).astype(np.int64)
+
+
+def _multiply(left: Words, right: Words) -> tuple[Words, Words]:
+    """The high and the low word of each 128-bit product."""
+    right_high, right_low = right >> _32, right & _LOW_HALF
+    if left.max() <= _LOW_HALF:
+        return (left * right_high + (left * right_low >> _32)) >> _32, left * right
+    left_high, left_low = left >> _32, left & _LOW_HALF
+    first = left_high * right_low + (left_low * right_low >> _32)
+    second = left_low * right_high + (first & _LOW_HALF)
+    return left_high * right_high + (first >> _32) + (second >> _32), left * right

@@ -1,0 +1,113 @@
+"""A shuffle in which each batch holds examples of similar length."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from redeal.errors import SamplerError, brief, check_int, check_seed
+from redeal.layout import ceil_div
+from redeal.randomness import CHUNK, Ints, derive_key, permute, words
+from redeal.samplers._arrays import as_counts, as_vector
+from redeal.samplers._base import Sampler
+from redeal.samplers._recent import Recent
+
+
+class BucketSampler(Sampler):
+    """A permutation in buckets of similar length, so that batches need little padding.
+
+    Each epoch shuffles the examples, sorts them by length within windows of `window` buckets, and
+    shuffles each window's buckets. A short last bucket stays last. Reaching any position costs
+    one window.
+
+    Args:
+        lengths: Each example's length, in any unit: tokens, frames or seconds.
+        bucket_size: The global batch that the run starts with, so that all ranks get similar
+            lengths in a step. It is part of the order: keep it when the batch size changes.
+        window: The buckets that are sorted together. More saves padding; fewer mixes better.
+        seed: Any int from 0 to 2**64 - 1.
+
+    Example:
+        >>> lengths = [90, 11, 52, 10, 91, 50, 12, 92, 51]
+        >>> [lengths[index] for index in BucketSampler(lengths, 3)]
+        [50, 51, 52, 10, 11, 12, 90, 91, 92]
+    """
+
+    def __init__(
+        self, lengths: ArrayLike, bucket_size: int, *, window: int = 256, seed: int = 0
+    ) -> None:
+        self._lengths = _check_lengths(lengths)
+        self._size = self._bound = len(self._lengths)
+        self._bucket = check_int("bucket_size", bucket_size, 1)
+        self._window = check_int("window", window, 1)
+        self._seed = check_seed(seed)
+        # Small windows are sorted several at a time, in a span. That never shapes the order.
+        self._sorted = min(self._bucket * self._window, max(self._size, 1))
+        self._span = self._sorted * max(CHUNK // self._sorted, 1)
+        self._spans: Recent[tuple[int, int], Ints] = Recent(2)
+
+    @property
+    def seed(self) -> int:
+        """The seed of the order."""
+        return self._seed
+
+    def __len__(self) -> int:
+        return self._size
+
+    def _take(self, positions: Ints, epoch: int) -> Ints:
+        spans, places = np.divmod(positions, self._span)
+        order = np.argsort(spans, kind="stable")
+        indices = np.empty_like(positions)
+        for these in np.split(order, np.flatnonzero(np.diff(spans[order])) + 1):
+            span = self._spans.get((epoch, int(spans[these[0]])), self._sort)
+            indices[these] = span[places[these]]
+        return indices
+
+    def _sort(self, key: tuple[int, int]) -> Ints:
+        """The indices at every position of one span of one epoch."""
+        epoch, first = key[0], key[1] * self._span
+        places = np.arange(min(self._span, self._size - first), dtype=np.int64)
+        shuffled = permute(
+            derive_key(self._seed, "bucket shuffle", epoch), self._size, first + places
+        )
+        ascending = shuffled[np.lexsort((self._lengths[shuffled], places // self._sorted))]
+
+        windows, turns = np.divmod((first + places[:: self._bucket]) // self._bucket, self._window)
+        buckets = ceil_div(self._size, self._bucket)
+        keys = words(derive_key(self._seed, "bucket turns", epoch), windows)
+        slots = permute(keys, np.minimum(buckets - windows * self._window, self._window), turns)
+        starts = (windows * self._window + slots) * self._bucket - first
+        if first + len(places) == self._size:
+            # The short bucket takes a random stretch of lengths. Were it always the longest,
+            # tail="drop" would skip the same examples in every epoch.
+            starts[starts > starts[-1]] -= buckets * self._bucket - self._size
+        indices: Ints = ascending[starts[places // self._bucket] + places % self._bucket]
+        return indices
+
+    def _identity(self) -> tuple[Any, ...]:
+        return ("bucket/1", self._lengths, self._bucket, self._window, self._seed)
+
+    def _hint(self) -> str:
+        return (
+            "The lengths and `bucket_size` are part of the order: keep those that the run started "
+            "with, even when the global batch changes."
+        )
+
+    def _describe(self) -> str:
+        return f"<{self._size} lengths>, {self._bucket}, window={self._window}, seed={self._seed}"
+
+
+def _check_lengths(values: ArrayLike) -> NDArray[np.float64]:
+    """Lengths in one type, so that the fingerprint does not depend on how they were stored."""
+    lengths = as_vector("lengths", values)
+    if lengths.dtype.kind != "f":
+        lengths = as_counts("lengths", lengths, copy=False)
+    elif not (valid := np.isfinite(lengths) & (lengths >= 0)).all():
+        at = int(np.argmin(valid))
+        raise SamplerError(
+            f"lengths[{at}]={brief(lengths[at])} is not a length: pass finite numbers from 0 up"
+        )
+    checked: NDArray[np.float64] = np.abs(lengths, dtype=np.float64)  # a copy, without -0.0
+    return checked
