@@ -1,0 +1,73 @@
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import torch
+
+from redeal import Loader
+
+
+def first(dataset, **options):
+    return next(iter(Loader(dataset, global_batch_size=2, sampler=[2, 0], **options)))
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        range(10, 40, 10),
+        [10, 20, 30],
+        (10, 20, 30),
+        np.array([10, 20, 30]),
+        torch.tensor([10, 20, 30]),
+        pd.Series([10, 20, 30], index=[2, 1, 0]),
+        pa.array([10, 20, 30]),
+        pa.chunked_array([[10], [20, 30]]),
+    ],
+    ids=lambda dataset: type(dataset).__name__,
+)
+def test_a_column_is_read_by_position(dataset):
+    assert first(dataset).tolist() == [30, 10]
+    assert first(dataset, collate_fn=list) == [30, 10]
+
+
+@pytest.mark.parametrize("make", [dict, pa.table, lambda data: pd.DataFrame(data, index=[5, 0, 2])])
+def test_a_table_is_read_by_row(make):
+    table = make({"x": [1, 2, 3], "text": ["a", "b", "c"], "source_id": [7, 8, 9]})
+    batch = first(table)
+    assert (batch["x"].tolist(), list(batch["text"])) == ([3, 1], ["c", "a"])
+    assert first(table, collate_fn=list)[0] == {"x": 3, "text": "c", "source_id": 9}
+    assert Loader(table, global_batch_size=1).state_dict()["source_id"] == ""
+
+
+def test_a_memory_map_is_gathered_into_memory(tmp_path):
+    np.save(tmp_path / "rows.npy", np.arange(6).reshape(3, 2))
+    batch, _ = first((np.load(tmp_path / "rows.npy", mmap_mode="r"), range(3)))
+    assert batch.tolist() == [[4, 5], [0, 1]]
+    assert batch.flags.writeable
+
+
+def test_a_hugging_face_dataset_is_read_through_its_own_format():
+    datasets = pytest.importorskip("datasets")
+    dataset = datasets.Dataset.from_dict({"x": [1, 2, 3]})
+    doubled = dataset.with_transform(lambda rows: {"x": [2 * x for x in rows["x"]]})
+    assert first(doubled)["x"].tolist() == [6, 2]
+
+
+def test_a_wrapper_that_forwards_attributes_is_not_bypassed():
+    class Inner(list):
+        def read_batch(self, indices):
+            return indices
+
+    class Negated:
+        inner = Inner([1, 2, 3])
+
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            return -self.inner[index]
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+    assert first(Negated()).tolist() == [-3, -1]

@@ -1,0 +1,47 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from redeal.layout import SampleTail, Shard, Steps, split
+
+CASES = list(itertools.product([1, 2, 3, 12, 57], [1, 2, 3, 7], [1, 3], SampleTail))
+
+
+def test_a_split_gives_the_first_parts_one_more():
+    assert [list(split(8, 3, part)) for part in range(3)] == [[0, 1, 2], [3, 4, 5], [6, 7]]
+
+
+def test_a_tail_is_its_string():
+    assert [f"{tail}" for tail in SampleTail] == list(SampleTail) == ["uneven", "drop", "pad"]
+
+
+@pytest.mark.parametrize(("length", "world_size", "group", "tail"), CASES)
+def test_shares_in_rank_order_are_the_step_and_no_rank_is_left_empty(
+    length, world_size, group, tail
+):
+    steps = Steps(length, 8 * group, tail, group)
+    seen = []
+    for position in range(0, steps.count() * steps.batch, steps.batch):
+        for rank in range(world_size):
+            share = steps.share(position, rank, world_size)
+            assert share
+            assert share.start % group == 0 or share.start >= length
+            seen += [place for place in share if place < length]
+    assert seen == list(range(length - length % steps.batch if tail == "drop" else length))
+
+
+@pytest.mark.parametrize(("length", "world_size", "group", "tail"), CASES)
+def test_a_strided_shard_is_every_wth_group(length, world_size, group, tail):
+    round_size = world_size * group
+    end = {
+        "uneven": length,
+        "drop": length - length % round_size,
+        "pad": length + -length % round_size,
+    }
+    for rank in range(world_size):
+        shard = Shard(length, rank, world_size, tail, group)
+        expected = [
+            place for place in range(end[tail.value]) if place // group % world_size == rank
+        ]
+        assert shard.positions(np.arange(len(shard))).tolist() == expected
