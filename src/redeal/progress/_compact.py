@@ -10,7 +10,7 @@ import msgspec
 from redeal.errors import StateError, check_int, check_rank
 from redeal.layout import SampleTail, Shard
 from redeal.progress._encoding import decode_state
-from redeal.progress._fields import VERSION, RankState, check_epoch, checking
+from redeal.progress._fields import VERSION, RankState, check_epoch, checking, epoch_fields
 from redeal.progress._history import parse_history
 from redeal.progress._indices import Indices
 from redeal.progress._order import Order, Plan, Remaining, choose_order
@@ -99,21 +99,16 @@ class CompactState(RankState):
     @classmethod
     def deal(cls, source_id: str, scope: Remaining, rank: int, world_size: int) -> CompactState:
         """A rank's state when a scope has just been dealt out."""
-        plan = scope._plan
         return cls(
             version=VERSION,
             source_id=source_id,
-            source_length=plan.source_length,
             rank=rank,
             world_size=world_size,
-            epoch=plan.epoch,
-            shuffle_seed=plan.shuffle_seed,
-            tail=plan.tail,
-            epoch_size=plan.epoch_size,
             carried_consumed=scope._history.consumed,
             scope_size=len(scope),
             indices=_Dealt(scope, Shard(len(scope), rank, world_size)),
             committed=0,
+            **epoch_fields(scope._plan),
         )
 
     @property

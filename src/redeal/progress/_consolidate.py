@@ -12,7 +12,7 @@ import numpy as np
 from redeal.errors import StateError, brief, check_flag
 from redeal.progress._compact import CompactState, read_compact
 from redeal.progress._consolidated import ConsolidatedSamplerState
-from redeal.progress._fields import VERSION, RankState, field_values, shown
+from redeal.progress._fields import VERSION, RankState, epoch_fields, field_values, shown
 from redeal.progress._indices import Stored
 from redeal.progress._order import Remaining, saved_order
 from redeal.progress._recorded import SamplerState
@@ -177,7 +177,7 @@ def _merge(states: list[SamplerState]) -> ConsolidatedSamplerState:
                 )
             continue
         places = state._shard().positions(np.arange(len(state.indices), dtype=np.int64))
-        scope[places] = state.indices._array
+        scope[places] = state._stored._array
         unfinished[places[: state.committed]] = False
     if twice := Stored(scope)._repeat:
         one, two = (place % first.world_size for place in twice)
@@ -189,13 +189,9 @@ def _merge(states: list[SamplerState]) -> ConsolidatedSamplerState:
     merged = ConsolidatedSamplerState(
         version=VERSION,
         source_id=first.source_id,
-        source_length=first.source_length,
-        epoch=first.epoch,
-        shuffle_seed=first.shuffle_seed,
-        tail=first.tail,
-        epoch_size=first.epoch_size,
         consumed=first.epoch_size - len(remaining),
         remaining=remaining,
+        **epoch_fields(first),
     )
     if any(state._custom for state in states):
         vars(merged)["_custom"] = True

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import msgspec
 import numpy as np
@@ -17,6 +18,7 @@ from redeal.progress._fields import (
     VERSION,
     check_epoch,
     checking,
+    epoch_fields,
     field_values,
     looks_custom,
     normalise,
@@ -26,7 +28,6 @@ from redeal.progress._indices import Stored, store
 from redeal.progress._order import Remaining
 
 _WHAT = "consolidated state"
-_PLANNED = ("source_length", "epoch", "shuffle_seed", "tail", "epoch_size")
 
 
 class _ListedForm(msgspec.Struct, forbid_unknown_fields=True):
@@ -76,7 +77,7 @@ class ConsolidatedSamplerState:
     tail: SampleTail
     epoch_size: int
     consumed: int
-    remaining: Stored | Remaining
+    remaining: Sequence[int]
 
     def __post_init__(self) -> None:
         normalise(self)
@@ -87,18 +88,18 @@ class ConsolidatedSamplerState:
     def validate(self) -> None:
         """Raise `StateError`, naming the field, unless an epoch could be in this state."""
         with checking(_WHAT):
-            check_epoch(self, listed=isinstance(self.remaining, Stored))
+            scope = self._scope
+            check_epoch(self, listed=isinstance(scope, Stored))
             if check_int("consumed", self.consumed) + len(self.remaining) != self.epoch_size:
                 raise StateError(
                     f"consumed={self.consumed} and {len(self.remaining)} remaining do not add up "
                     f"to epoch_size={self.epoch_size}"
                 )
-            if isinstance(self.remaining, Stored):
-                self.remaining._check("remaining", self.source_length)
+            if isinstance(scope, Stored):
+                scope._check("remaining", self.source_length)
                 return
-            for name in _PLANNED:
-                mine, planned = getattr(self, name), getattr(self.remaining._plan, name)
-                if mine != planned:
+            for name, planned in epoch_fields(scope._plan).items():
+                if (mine := getattr(self, name)) != planned:
                     raise StateError(
                         f"{name}={shown(mine)}, but `remaining` is of {name}={shown(planned)}"
                     )
@@ -110,7 +111,7 @@ class ConsolidatedSamplerState:
             source_id=source_id,
             consumed=remaining._history.consumed,
             remaining=remaining,
-            **{name: getattr(remaining._plan, name) for name in _PLANNED},
+            **epoch_fields(remaining._plan),
         )
 
     def _encode(self) -> dict[str, Any]:
@@ -129,11 +130,16 @@ class ConsolidatedSamplerState:
         state.validate()
         return state
 
+    @property
+    def _scope(self) -> Stored | Remaining:
+        return cast("Stored | Remaining", self.remaining)
+
     @cached_property
     def _custom(self) -> bool:
         """Whether later epochs need a `sampler=`. For listed indices, whoever knows it sets it."""
-        if isinstance(self.remaining, Remaining):
-            return self.remaining._plan.custom
+        scope = self._scope
+        if isinstance(scope, Remaining):
+            return scope._plan.custom
         return self.shuffle_seed is None and looks_custom(
-            self, self.remaining, np.arange(len(self.remaining), dtype=np.int64)
+            self, scope, np.arange(len(scope), dtype=np.int64)
         )

@@ -125,6 +125,12 @@ def looks_custom(state: RankState | ConsolidatedSamplerState, listed: Stored, pl
     return bool((np.diff(listed._array - places, prepend=0, append=finished) < 0).any())
 
 
+def epoch_fields(source: object) -> dict[str, Any]:
+    """The fields of a state or a plan that stay the same throughout an epoch."""
+    names = ("source_length", "epoch", "shuffle_seed", "tail", "epoch_size")
+    return {name: getattr(source, name) for name in names}
+
+
 def field_values(state: RankState | ConsolidatedSamplerState) -> dict[str, Any]:
     """A state's fields by name, without the copies that `dataclasses.asdict` makes."""
     return {field.name: getattr(state, field.name) for field in fields(state)}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import msgspec
 import numpy as np
@@ -72,8 +72,6 @@ class SamplerState(RankState):
         True
     """
 
-    indices: Stored
-
     def __post_init__(self) -> None:
         normalise(self)
         with checking(_WHAT):
@@ -84,7 +82,7 @@ class SamplerState(RankState):
         with checking(_WHAT):
             check_epoch(self, listed=True)
             self._check_counts()
-            self.indices._check("indices", self.source_length)
+            self._stored._check("indices", self.source_length)
 
     def to_json(self) -> str:
         """A JSON object with exactly the fields as keys, the tail as `"Uneven"` or `"Drop"`."""
@@ -104,10 +102,14 @@ class SamplerState(RankState):
         state.validate()
         return state
 
+    @property
+    def _stored(self) -> Stored:
+        return cast(Stored, self.indices)
+
     @cached_property
     def _custom(self) -> bool:
         """Whether later epochs need a `sampler=`. No field says so: whoever knows it sets it."""
         if self.shuffle_seed is not None:
             return False
         own = np.arange(len(self.indices), dtype=np.int64)
-        return looks_custom(self, self.indices, self._shard().positions(own))
+        return looks_custom(self, self._stored, self._shard().positions(own))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sized
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,11 +17,12 @@ from redeal.progress._fields import (
     RankState,
     check_source_id,
     check_unpadded,
+    epoch_fields,
     field_values,
     shown,
 )
 from redeal.progress._history import History
-from redeal.progress._indices import Stored
+from redeal.progress._indices import Indices, Stored
 from redeal.progress._order import NEEDS_SAMPLER, Order, Plan, Remaining, choose_order, saved_order
 from redeal.progress._recorded import SamplerState
 from redeal.randomness import CHUNK
@@ -131,7 +132,7 @@ class StatefulShardSampler:
         consolidated.validate()
         rank, world_size = check_rank(rank, world_size)
         order = saved_order(consolidated.source_length, consolidated.shuffle_seed, sampler)
-        scope = consolidated.remaining
+        scope = consolidated._scope
         part: SamplerState | CompactState
         if isinstance(scope, Remaining):
             if sampler is None and scope._plan.order:
@@ -332,7 +333,8 @@ class StatefulShardSampler:
         if at < 0 or at + count > len(self._ahead):
             size = min(max(8 * len(self._ahead), _FIRST_CHUNK), CHUNK)
             size = max(size - size % count, count)
-            self._ahead = self._progress[0].indices[self._issued : self._issued + size]
+            indices = cast(Indices, self._progress[0].indices)
+            self._ahead = indices[self._issued : self._issued + size]
             self._ahead_from, at = self._issued, 0
         return self._ahead[at : at + count]
 
@@ -381,17 +383,13 @@ def _deal_listed(
     part = SamplerState(
         version=VERSION,
         source_id=consolidated.source_id,
-        source_length=consolidated.source_length,
         rank=rank,
         world_size=world_size,
-        epoch=consolidated.epoch,
-        shuffle_seed=consolidated.shuffle_seed,
-        tail=consolidated.tail,
-        epoch_size=consolidated.epoch_size,
         carried_consumed=consolidated.consumed,
         scope_size=len(scope),
         indices=Stored(scope._take(shard.positions(np.arange(len(shard), dtype=np.int64)))),
         committed=0,
+        **epoch_fields(consolidated),
     )
     vars(part)["_custom"] = consolidated._custom
     return part

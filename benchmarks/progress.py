@@ -1,0 +1,147 @@
+"""Ranks at their own pace: consolidating, resharding, and issuing afterwards.
+
+No benchmark could issue 10**11 indices, so a rank's progress is written into the `committed` key
+of its compact state. Counts are drawn uniformly, and states go through JSON so that they share
+nothing, as when they come from files.
+
+Issuing after reshards is timed where it is dear: past the fastest rank's count, a round costs only
+an addition. So in every round one rank commits 10**8 indices and the others less than half a
+million, and a rank's first half million indices are timed, which fall among the gaps of all ten
+rounds. Building the sampler is part of the time.
+
+The recorded form starts each run from plain arrays, so no check is remembered from an earlier one.
+"""
+
+from __future__ import annotations
+
+import json
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from benchmarks.measure import Row, best_seconds, peak_mib
+from redeal import ConsolidatedSamplerState, StatefulShardSampler, consolidate
+from redeal.progress._history import parse_history
+
+SIZE = 10**12
+RESHARDS = 10
+ISSUED = 500_000
+RECORDED = 10**7
+
+
+def untouched(seed: int | None) -> ConsolidatedSamplerState:
+    return consolidate([StatefulShardSampler("data", SIZE, 0, 1, shuffle_seed=seed).state_dict()])
+
+
+def states_after(merged: ConsolidatedSamplerState, counts: list[int]) -> list[dict[str, Any]]:
+    """Every rank's compact state once it has committed its count of what remains."""
+    state = StatefulShardSampler.reshard(merged, 0, len(counts)).state_dict()
+    return json.loads(
+        json.dumps([state | {"rank": rank, "committed": n} for rank, n in enumerate(counts)])
+    )
+
+
+def first_index(states: list[dict[str, Any]]) -> int:
+    parse_history.cache_clear()
+    return next(StatefulShardSampler.reshard(consolidate(states), 0, 1000))
+
+
+def consolidating() -> Iterator[Row]:
+    counts = np.random.default_rng(0).integers(0, SIZE // 1024, 1024).tolist()
+    work = partial(first_index, states_after(untouched(0), counts))
+    what = "Consolidate and reshard 1,024 uneven compact states over 10**12 examples"
+    yield Row(f"{what}, to the first index", best_seconds(work)[0] * 1e3, "ms", at_most=1000)
+    yield Row("The same, peak memory", peak_mib(work), "MiB", at_most=50)
+
+
+def in_batches(sampler: StatefulShardSampler) -> None:
+    for _ in range(ISSUED // 250):
+        sampler.next_indices(250)
+
+
+def one_by_one(sampler: StatefulShardSampler) -> None:
+    deque(islice(sampler, ISSUED), maxlen=0)
+
+
+def issuing(world_size: int, seed: int | None, at_most: float | None) -> Iterator[Row]:
+    rng = np.random.default_rng(0)
+    fresh = merged = untouched(seed)
+    for _ in range(RESHARDS):
+        counts = [10**8, *rng.integers(0, ISSUED, world_size - 1)]
+        states = states_after(merged, rng.permutation(counts).tolist())
+        merged = consolidate(states)
+
+    def run(issue: Callable[[StatefulShardSampler], None], start: ConsolidatedSamplerState) -> None:
+        issue(StatefulShardSampler.reshard(start, 0, world_size))
+
+    order = "source order" if seed is None else "shuffled"
+    for name, issue in (("`next_indices(250)`", in_batches), ("`next`", one_by_one)):
+        after, before = best_seconds(partial(run, issue, merged), partial(run, issue, fresh))
+        yield Row(
+            f"Issuing after {RESHARDS} uneven reshards on {world_size:,} ranks, against none: "
+            f"{order}, {name}",
+            after / before,
+            "x",
+            f"{after / ISSUED * 1e9:.0f} ns an index against {before / ISSUED * 1e9:.0f}",
+            at_most=at_most,
+        )
+    if world_size > 8:
+        yield Row(
+            f"Consolidate and reshard {world_size:,} states for the {RESHARDS}th time",
+            best_seconds(partial(first_index, states))[0] * 1e3,
+            "ms",
+            f"each state is {len(json.dumps(states[0])) / 1e3:.0f} kB",
+        )
+
+
+def recorded_work(size: int) -> Callable[[], None]:
+    states = [StatefulShardSampler("data", size, r, 8, shuffle_seed=0).state() for r in range(8)]
+    arrays = [np.asarray(state.indices) for state in states]
+
+    def work() -> None:
+        records = [
+            replace(state, indices=indices, committed=len(indices) * state.rank // 16)
+            for state, indices in zip(states, arrays, strict=True)
+        ]
+        for record in records:
+            record.validate()
+        merged = consolidate(records)
+        for rank in range(8):
+            next(StatefulShardSampler.reshard(merged, rank, 8))
+
+    return work
+
+
+def recorded() -> Iterator[Row]:
+    whole, tenth, shuffle = best_seconds(
+        recorded_work(RECORDED),
+        recorded_work(RECORDED // 10),
+        partial(np.random.permutation, RECORDED),
+    )
+    yield Row(
+        "Recorded form, 10**7 indices over 8 ranks: validate, consolidate and reshard all ranks, "
+        "against one `numpy.random.permutation`",
+        whole / shuffle,
+        "x",
+        f"{whole * 1e3:.0f} ms against {shuffle * 1e3:.0f}",
+        at_most=10,
+    )
+    yield Row(
+        "The same, time an index against that with 10**6 indices",
+        whole / tenth / 10,
+        "x",
+        f"{whole / RECORDED * 1e9:.0f} ns against {tenth / RECORDED * 1e10:.0f}",
+    )
+
+
+def rows() -> Iterator[Row]:
+    yield from consolidating()
+    yield from issuing(8, 0, at_most=5)
+    yield from issuing(8, None, at_most=5)
+    yield from issuing(1024, 0, at_most=None)
+    yield from recorded()
