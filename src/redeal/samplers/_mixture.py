@@ -19,8 +19,8 @@ from redeal.samplers._base import Sampler
 from redeal.samplers._blend import Blend
 from redeal.samplers._custom import as_sampler
 
-# `permute` is quicker with a single key, once the call has this many positions and enough of them to
-# repay tables, which grow with the square root of the size. It never shapes the order.
+# `permute` is quicker with a single key, once the call has this many positions and enough of them
+# to repay tables, which grow with the square root of the size. It never shapes the order.
 _LONG_RUN = 512
 
 
