@@ -35,6 +35,11 @@ def as_sampler(order: Any, seed: int = 0, name: str = "sampler") -> Sampler:
         if type(order).take is Sampler.take:
             return order
         return Computed(order)
+    if all(hasattr(order, attribute) for attribute in ("sampler", "batch_size", "drop_last")):
+        raise SamplerError(
+            f"{name}={brief(order)} yields batches, not indices: pass its `.sampler`, "
+            "and set the batch size on the loader"
+        )
     if isinstance(order, Iterator):
         raise SamplerError(
             f"{name}={brief(order)} can be read only once, so it can be neither repeated nor "
@@ -131,6 +136,9 @@ class Listed(_Custom):
             "that carries on between epochs."
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_epochs": {}}
+
     def _epoch(self, epoch: int) -> tuple[Ints, str]:
         with _LISTING:
             if epoch not in self._epochs:
@@ -154,6 +162,8 @@ class Listed(_Custom):
             finally:
                 if isinstance(order, Sampler) and before is not None:
                     order.epoch = before
+                elif isinstance(before, int) and hasattr(order, "set_epoch"):
+                    order.set_epoch(before)
         return items
 
     def _collect(self, items: Iterator[Any]) -> Ints:
