@@ -104,7 +104,12 @@ class BlockShuffleSampler(Sampler):
         # Weighted by examples, since a large block also stays in the window for longer.
         typical = sum(count * count for count in counts) // sum(counts) if counts else 1
         window = min(max(_WINDOW_EXAMPLES // typical, _SMALLEST_WINDOW), _LARGEST_WINDOW)
-        most = min(window, max(len(counts) // _BLOCKS_A_LANE, _RANKS_A_NODE))
+        return cls._with_window(sizes, window, period, seed)
+
+    @classmethod
+    def _with_window(cls, sizes: Ints, window: int, period: int, seed: int) -> BlockShuffleSampler:
+        """A block shuffle with `lanes` and `run` picked for this window."""
+        most = min(window, max(int(np.count_nonzero(sizes)) // _BLOCKS_A_LANE, _RANKS_A_NODE))
         divisors = [lanes for lanes in range(1, most + 1) if period % lanes == 0]
         lanes = max(divisors, key=lambda lanes: (gcd(lanes, _RANKS_A_NODE), lanes))
         return cls(sizes, window=window, lanes=lanes, run=period // lanes, seed=seed)
