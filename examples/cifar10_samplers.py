@@ -2,8 +2,8 @@
 
     python examples/cifar10_samplers.py path/to/cifar-10-batches-bin
 
-The folder is CIFAR-10's binary version (Alex Krizhevsky, https://www.cs.toronto.edu/~kriz/cifar.html).
-With `import mindspore.dataset as ds` for the import below, this is a MindSpore program.
+The folder is the binary version of CIFAR-10, by Alex Krizhevsky, Vinod Nair and Geoffrey Hinton.
+docs/migrating.md lists each of these calls beside redeal's own.
 """
 
 from __future__ import annotations

@@ -16,13 +16,16 @@ def as_classes(labels: Any) -> Ints:
     """Each example's class: the rank of its label among the different labels, from 0."""
     if isinstance(labels, Iterator | np.ma.MaskedArray):
         labels = list(labels) if isinstance(labels, Iterator) else labels.tolist()
-    array = as_vector("labels", labels)
-    if not len(array):
-        raise SamplerError("labels is empty: pass one label for each example")
-    if array.dtype.kind in "iub":
-        return _rank_numbers(array)
-    # NumPy would make text of a number or a NaN in a list of strings, and round large ints.
-    entries = labels if isinstance(labels, list | tuple) else array.tolist()
+    entries = labels
+    # A list of strings skips NumPy, which would pad every one to the length of the longest.
+    if not (isinstance(labels, list | tuple) and labels and isinstance(labels[0], str)):
+        array = as_vector("labels", labels)
+        if not len(array):
+            raise SamplerError("labels is empty: pass one label for each example")
+        if array.dtype.kind in "iub":
+            return _rank_numbers(array)
+        # A list is read as it is, since NumPy can turn numbers into text and round large ints.
+        entries = labels if isinstance(labels, list | tuple) else array.tolist()
     if set(map(type, entries)) != {str}:
         entries = _checked(entries)
     ranks = {label: rank for rank, label in enumerate(sorted(set(entries)))}
