@@ -6,7 +6,7 @@ A message gives the value, the rule and the way out.
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -58,10 +58,34 @@ def check_seed(value: Any, name: str = "seed") -> int:
 
 
 def check_size(name: str, value: Any, minimum: int = 0) -> int:
-    """Return a size that was given as an int or as anything with a length."""
-    if isinstance(value, Sized) and not isinstance(value, str) and getattr(value, "ndim", 1) != 0:
-        return check_int(f"len({name})", len(value), minimum)
-    return check_int(name, value, minimum)
+    """Return a size that was given as an int or a dataset. Columns count by their rows."""
+    if (columns := columns_of(value)) is None:
+        sized = is_collection(value)
+        return check_int(f"len({name})" if sized else name, len(value) if sized else value, minimum)
+    lengths = {}
+    for key, column in columns.items():
+        if not is_collection(column):
+            raise SamplerError(f"{name}[{key!r}]={brief(column)} is not a column: pass an array")
+        lengths[key] = check_size(f"{name}[{key!r}]", column)
+    if len(set(lengths.values())) > 1:
+        raise SamplerError(
+            f"the columns of {name} have unequal lengths, {brief(lengths, 300)}: "
+            "every column needs one entry for each example"
+        )
+    return check_int(f"len({name})", max(lengths.values(), default=0), minimum)
+
+
+def is_collection(value: Any) -> bool:
+    """Whether a value has entries, as text and an array of no dimensions do not."""
+    sized = isinstance(value, Sized) and not isinstance(value, str | bytes)
+    return sized and getattr(value, "ndim", 1) != 0
+
+
+def columns_of(dataset: Any) -> Mapping[Any, Any] | None:
+    """The columns of a dataset that is a dict or tuple of them, else None."""
+    if isinstance(dataset, tuple) and all(map(is_collection, dataset)):
+        return dict(enumerate(dataset))
+    return dataset if isinstance(dataset, Mapping) else None
 
 
 def check_flag(name: str, value: Any) -> bool:

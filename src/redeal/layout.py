@@ -7,6 +7,7 @@ fillers are the epoch's first examples again.
 from __future__ import annotations
 
 import enum
+from bisect import bisect_right
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,6 +77,11 @@ class Steps:
         return range(
             position + mine.start * self.group, position + min(mine.stop * self.group, size)
         )
+
+    def rank_of(self, position: int, start: int, world_size: int) -> int:
+        """The rank whose share holds `position`, in the step that starts at `start`."""
+        ranks = range(world_size)
+        return bisect_right(ranks, position, key=lambda r: self.share(start, r, world_size).stop)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import json
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 
 from redeal.errors import SamplerError, brief, check_int
 from redeal.loader._contents import contents
+from redeal.loader._factory import build_loader, commit_step
 
 __all__ = ["check_resume"]
 
@@ -59,7 +59,7 @@ def check_resume(
         >>> check_resume(make_loader)
     """
     epochs = check_int("epochs", epochs, 1)
-    first = _build(make_loader, 0, 1)
+    first = build_loader(make_loader, 0, 1)
     if world_sizes is None:
         groups = first.global_batch_size // getattr(first.sampler, "group_size", 1)
         world_sizes = range(1, min(groups, 3) + 1)
@@ -91,7 +91,7 @@ def _check_run(
 ) -> None:
     state, done = None, 0
     for stop, world in zip([*cuts, len(reference)], cycle(worlds)):
-        loaders = [_build(make_loader, rank, world) for rank in range(world)]
+        loaders = [build_loader(make_loader, rank, world) for rank in range(world)]
         story = f"on {world} ranks from the start"
         if state is not None:
             story = f"on {world} ranks, resumed after {done} steps"
@@ -139,17 +139,7 @@ def _one_pass(loaders: list[Any], axes: _Axes) -> Generator[_Seen, None, None]:
                 f"by only {len(present)} of {len(shares)} ranks, so a collective would hang"
             )
         for loader in loaders:
-            if getattr(loader, "_auto_commit", True) is False:
-                loader.commit()
+            commit_step(loader)
         indices = [index for step in present for index in step.indices[step.valid].tolist()]
         data = [] if axes is None else [text for step in present for text in contents(step, axes)]
         yield _Seen(present[0].epoch, indices, data)
-
-
-def _build(make_loader: _MakeLoader, rank: int, world_size: int) -> Any:
-    """Call a factory by keyword if it has those names, as a `partial` of a loader does."""
-    try:
-        inspect.signature(make_loader).bind(rank=rank, world_size=world_size)
-    except TypeError:
-        return make_loader(rank, world_size)
-    return make_loader(rank=rank, world_size=world_size)

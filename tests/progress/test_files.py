@@ -96,8 +96,9 @@ def test_every_cut_and_every_changed_byte_is_refused(path, form):
         b"[" * 100_000,
         b"9" * 10_000,
         b'{"sha256":"","version":1,"form":"dict","state":{"a":NaN}}',
+        b'{"sha256":"","version":1,"form":"dict","state":{},"\\ud800":1}',
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_file_that_is_no_state_is_refused(path, data):
     path.write_bytes(data)

@@ -76,6 +76,7 @@ def test_long_iteration_equals_take():
 
 def test_the_size_may_be_a_dataset_or_nothing():
     assert len(RandomSampler(np.zeros((7, 2)))) == len(RandomSampler(np.int32(7))) == 7
+    assert len(RandomSampler((range(7), [0] * 7))) == len(RandomSampler({"x": range(7)})) == 7
     assert RandomSampler(0).is_empty()
     assert list(RandomSampler([])) == []
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from redeal.errors import is_collection
 from redeal.loader._step import Step
 from redeal.randomness import digest
 
@@ -42,8 +43,7 @@ def _example(batch: Any, slot: int, count: int, axes: dict[str, bool], path: str
 
 
 def _fits(part: Any, count: int) -> bool:
-    plain = isinstance(part, str | bytes | Mapping) or getattr(part, "ndim", 1) == 0
-    return not plain and isinstance(part, Sized) and len(part) == count
+    return is_collection(part) and not isinstance(part, Mapping) and len(part) == count
 
 
 def _plain(value: Any) -> Any:

@@ -27,7 +27,7 @@ def decode_state(state: Any, form: type[_State], what: str, version: int = 1) ->
         )
     try:
         decoded = msgspec.convert(dict(state), form)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise StateError(
             f"the {what} is damaged, or is another kind of state: {error}. "
             "Load an earlier checkpoint"

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from redeal.samplers._wrapper import DistributedWrapper
 
 _PROBES = 1024
+_LONGEST_SEARCH = 2**32
 _ITERATION_CHUNK = 8 * CHUNK
 
 
@@ -143,6 +144,18 @@ class Sampler:
     def _past(self, epoch: int, consumed: int) -> str:
         """A digest of the order up to a cursor. A state loads wherever this is the same."""
         return self.fingerprint
+
+    def _find(self, index: int, epoch: int) -> Iterator[int]:
+        """The positions at which an index comes, in order. By default the epoch is searched."""
+        length = self._length(epoch)
+        if length > _LONGEST_SEARCH:
+            raise SamplerError(
+                f"an epoch of {self!r} has {length} positions, and only {_LONGEST_SEARCH} can be "
+                "searched for an index"
+            )
+        for start in range(0, length, _ITERATION_CHUNK):
+            positions = np.arange(start, min(start + _ITERATION_CHUNK, length), dtype=np.int64)
+            yield from positions[self._take(positions, epoch) == index].tolist()
 
     def _hint(self) -> str:
         """What to add to the error for a state whose `_past` is another."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 from typing import Any
 
+import numpy as np
+
 from redeal.errors import SamplerError, check_flag, check_int, check_seed, check_size
-from redeal.randomness import Ints, below, derive_key, digest, permute, words
+from redeal.randomness import Ints, below, derive_key, digest, permute, unpermute, words
 from redeal.samplers._base import Sampler
 
 
@@ -60,6 +62,16 @@ class RandomSampler(Sampler):
             return permute(words(key, 0), self._size, positions)
         passes = positions // self._size
         return permute(words(key, passes), self._size, positions - passes * self._size)
+
+    def _find(self, index: int, epoch: int) -> Iterator[int]:
+        if self._replacement:
+            yield from super()._find(index, epoch)
+        elif index < self._size:
+            key = derive_key(self._seed, "shuffle", epoch)
+            for number, start in enumerate(range(0, self._count, self._size)):
+                place = unpermute(words(key, number), self._size, np.array([index], np.int64))
+                if (position := start + int(place[0])) < self._count:
+                    yield position
 
     def _identity(self) -> tuple[Any, ...]:
         return ("random/1", self._size, self._replacement, self._seed, self._count)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 from typing import Any
 
 from redeal.errors import check_int, check_size
@@ -38,6 +38,10 @@ class SequentialSampler(Sampler):
 
     def _take(self, positions: Ints, epoch: int) -> Ints:
         return positions + self._start
+
+    def _find(self, index: int, epoch: int) -> Iterator[int]:
+        if 0 <= index - self._start < self._count:
+            yield index - self._start
 
     def _identity(self) -> tuple[Any, ...]:
         return ("sequential/1", self._size, self._start, self._count)

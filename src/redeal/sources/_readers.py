@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from redeal.errors import SamplerError, brief
+from redeal.errors import SamplerError, brief, check_size, columns_of, is_collection
 from redeal.randomness import Ints
 from redeal.sources._collate import collate, like, uncollate
 
@@ -78,18 +78,10 @@ class _Range(_Array):
 class _Columns(Reader):
     """A tuple or dict of datasets of one length."""
 
-    def __init__(self, dataset: Mapping[Any, Any] | tuple[Any, ...], name: str) -> None:
+    def __init__(self, dataset: Any, columns: Mapping[Any, Any], name: str) -> None:
         self.dataset = dataset
-        named = dataset.items() if isinstance(dataset, Mapping) else enumerate(dataset)
-        parts = {key: as_reader(part, f"{name}[{key!r}]") for key, part in named}
-        lengths = {key: part.length for key, part in parts.items()}
-        if len(set(lengths.values())) > 1:
-            raise SamplerError(
-                f"the columns of {name} have unequal lengths, {brief(lengths, 300)}: "
-                "every column needs one entry for each example"
-            )
-        self._parts = list(parts.values())
-        self.length = max(lengths.values(), default=0)
+        self.length = check_size(name, columns)
+        self._parts = [as_reader(part, f"{name}[{key!r}]") for key, part in columns.items()]
         self.inert = all(part.inert for part in self._parts)
         self.batched = self.columnar = all(part.batched or part.inert for part in self._parts)
         self.reads_blocks = self.inert and any(part.reads_blocks for part in self._parts)
@@ -108,11 +100,9 @@ class _List(Reader):
 
 def as_reader(dataset: Any, name: str = "dataset") -> Reader:
     """The reader for an array, a table, a tuple or dict of columns, a range or a dataset object."""
-    if isinstance(dataset, Mapping) or (
-        isinstance(dataset, tuple) and all(map(_is_collection, dataset))
-    ):
-        return _Columns(dataset, name)
-    if not _is_collection(dataset):
+    if (columns := columns_of(dataset)) is not None:
+        return _Columns(dataset, columns, name)
+    if not is_collection(dataset):
         raise SamplerError(
             f"{name}={brief(dataset)} is not a collection with a length: pass arrays, or an object "
             "with `__len__` and `__getitem__`. Open files with redeal.open; for a stream, "
@@ -131,7 +121,7 @@ def as_reader(dataset: Any, name: str = "dataset") -> Reader:
         if not _has(dataset, "columns"):
             return _Array(np.asarray(dataset))
         keys = getattr(dataset, "column_names", dataset.columns)
-        return _Columns({key: np.asarray(dataset[key]) for key in keys}, name)
+        return as_reader({key: np.asarray(dataset[key]) for key in keys}, name)
     if not _has(dataset, "__getitem__"):
         raise SamplerError(
             f"{name}={brief(dataset)} cannot be read by index: "
@@ -143,14 +133,6 @@ def as_reader(dataset: Any, name: str = "dataset") -> Reader:
 def _has(dataset: Any, *names: str) -> bool:
     """Look on the class: a wrapper's `__getattr__` would hand out the methods of what it wraps."""
     return all(getattr(type(dataset), name, None) is not None for name in names)
-
-
-def _is_collection(value: Any) -> bool:
-    return (
-        isinstance(value, Sized)
-        and not isinstance(value, str | bytes)
-        and getattr(value, "ndim", 1) != 0
-    )
 
 
 def _reads_whole_batches(dataset: Any) -> bool:

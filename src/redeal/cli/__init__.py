@@ -1,0 +1,33 @@
+"""The `redeal` command."""
+
+import typer
+
+from redeal.cli import _drill, _plan, _quality, _state
+
+__all__: list[str] = []
+
+
+def _group(text: str) -> typer.Typer:
+    return typer.Typer(help=text, no_args_is_help=True, add_completion=False, rich_markup_mode=None)
+
+
+_state_app = _group(
+    "Explain, validate and merge saved states.\n\n\b\nExample:\n  redeal state show data.json"
+)
+_state_app.command()(_state.show)
+_state_app.command()(_state.check)
+_state_app.command()(_state.merge)
+
+_app = _group(
+    "Prove and explain which example every rank trains on at every step.\n\n"
+    "The exit status is 0 for fine, 1 for a failed check and 2 for bad input.\n\n"
+    "\b\nExample:\n  redeal drill"
+)
+_app.command()(_drill.drill)
+_app.command()(_plan.plan)
+_app.command()(_quality.quality)
+_app.add_typer(_state_app, name="state")
+
+
+def main() -> None:
+    _app(prog_name="redeal")

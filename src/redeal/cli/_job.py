@@ -1,0 +1,135 @@
+"""A job of real processes that read in lockstep, as ranks do, and can be killed."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import signal
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from redeal.cli._output import explain
+from redeal.errors import SamplerError
+from redeal.loader._contents import contents
+from redeal.loader._factory import commit_step
+from redeal.progress._files import load_state, save_state
+
+
+class Read(NamedTuple):
+    """The valid examples of a share or, joined in rank order, of a step."""
+
+    epoch: int
+    indices: list[int]
+    contents: list[str]
+
+
+class RankFailed(SamplerError):
+    """A rank whose loader was built, but which could not go on."""
+
+
+@dataclass
+class Job:
+    """Each start resumes from the checkpoint, which rank 0 saves every few steps."""
+
+    make_loader: Callable[[int, int], Any]
+    epochs: int
+    compare_data: bool
+    checkpoint: Path
+    save_every: int = 0  # never
+    axes: dict[str, bool] = field(default_factory=dict)  # see `contents`
+    seconds: float = 0  # spent on steps, without the start of the processes
+
+    def saved(self) -> dict[str, Any]:
+        return load_state(self.checkpoint) if self.checkpoint.exists() else {"steps": 0}
+
+    def run(self, world_size: int) -> Generator[Read, None, None]:
+        """Start the ranks and yield their steps. Closing it kills them, wherever they are."""
+        context, ranks, pipes = multiprocessing.get_context("spawn"), [], []
+        try:
+            for rank in range(world_size):
+                ours, theirs = context.Pipe()
+                process = context.Process(target=_rank, args=(self, rank, world_size, theirs))
+                process.start()
+                theirs.close()
+                ranks.append(process)
+                pipes.append(ours)
+            _gather(pipes)
+            while True:
+                started = time.perf_counter()
+                shares = _gather(pipes)
+                self.seconds += time.perf_counter() - started
+                if not any(shares):
+                    return
+                if not all(shares):
+                    raise RankFailed(
+                        f"rank {shares.index(None)} ran out of steps before the others"
+                    )
+                self.axes |= shares[0][1]
+                reads = [read for read, _ in shares]
+                indices = [index for read in reads for index in read.indices]
+                yield Read(reads[0].epoch, indices, [c for read in reads for c in read.contents])
+        finally:
+            for process in ranks:
+                process.kill()
+            for process in ranks:
+                process.join()
+
+
+def _gather(pipes: list[Any]) -> list[Any]:
+    """Hear from every rank, then let them all go on, as a collective would."""
+    messages = []
+    for rank, pipe in enumerate(pipes):
+        try:
+            messages.append(pipe.recv())
+        except (EOFError, ConnectionError):
+            raise RankFailed(f"rank {rank} died") from None
+        if isinstance(messages[-1], SamplerError):
+            raise messages[-1]
+    for pipe in pipes:
+        with suppress(ConnectionError):  # a rank that has died is noticed at the next step
+            pipe.send(None)
+    return messages
+
+
+def _rank(job: Job, rank: int, world_size: int, pipe: Connection) -> None:
+    def meet(message: object) -> None:
+        pipe.send(message)
+        pipe.recv()
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
+    os.dup2(2, 1)  # what a user's loader prints is no part of the report
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
+    multiprocessing.set_start_method(None, force=True)  # its workers start as they usually do
+    failure = SamplerError
+    with suppress(EOFError, BrokenPipeError):
+        try:
+            loader = job.make_loader(rank, world_size)
+            failure, saved = RankFailed, job.saved()
+            if "data" in saved:
+                loader.load_state_dict(saved["data"])
+            meet("ready")
+            for done, step in enumerate(_steps(loader, job.epochs), saved["steps"] + 1):
+                data = contents(step, job.axes) if job.compare_data else []
+                meet((Read(step.epoch, step.indices[step.valid].tolist(), data), job.axes))
+                commit_step(loader)
+                if rank == 0 and job.save_every and done % job.save_every == 0:
+                    save_state(job.checkpoint, {"steps": done, "data": loader.state_dict()})
+            meet(None)
+        except Exception as error:
+            meet(failure(f"rank {rank} of {world_size}: {explain(error)}"))
+
+
+def _steps(loader: Any, epochs: int) -> Iterator[Any]:
+    while True:
+        step = None
+        for step in loader.steps():
+            if step.epoch >= epochs:
+                return
+            yield step
+        if step is None:
+            return

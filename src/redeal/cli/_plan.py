@@ -1,0 +1,146 @@
+"""`redeal plan`: the loader that its options or a saved state describe, explained."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from redeal.cli import _recipe as given
+from redeal.cli._explain import explain_index, explain_step
+from redeal.cli._output import AsJson, reporting
+from redeal.cli._state import read_state
+from redeal.errors import SamplerError, check_int
+from redeal.layout import SampleTail
+from redeal.loader._state import LoaderState, decode_loader_state
+from redeal.samplers._base import Sampler
+from redeal.samplers._random import RandomSampler
+
+
+def plan(
+    data: given.Data = None,
+    size: Annotated[
+        int | None, typer.Option(min=1, help="The dataset's length, for no DATA.")
+    ] = None,
+    batch: given.Batch = None,
+    world_size: Annotated[
+        int, typer.Option("--world-size", "--ranks", min=1, help="The number of ranks.")
+    ] = 1,
+    seed: given.Seed = None,
+    shuffle: Annotated[
+        given.Shuffle | None, typer.Option(help="The order; full by default.")
+    ] = None,
+    tail: Annotated[
+        SampleTail | None, typer.Option(help="The loader's; uneven by default.")
+    ] = None,
+    epoch: Annotated[int | None, typer.Option(min=0, help="Start at this epoch, not at 0.")] = None,
+    state: Annotated[Path | None, typer.Option(help="Start at a loader's saved state.")] = None,
+    step: Annotated[
+        int | None,
+        typer.Option(min=0, help="Steps after the start, through later epochs; 0 by default."),
+    ] = None,
+    show: Annotated[bool, typer.Option("--show", help="Print the examples too.")] = False,
+    find: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="INDEX", help="Tell when the starting epoch has this example."),
+    ] = None,
+    loader: given.Factory = None,
+    format: given.Format = None,
+    option: given.Options = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what each rank gets at a step, or find an example.
+
+    Give DATA or --size, and --batch. A saved state knows its size, seed and order, but not the
+    batch or the world size, which a resume may change. For any other sampler, use --loader.
+
+    \b
+    Examples:
+      redeal plan --size 1000 --batch 8 --world-size 2 --step 3
+      redeal plan data/train --batch 256 --seed 7 --step 41250 --show
+      redeal plan --state data.json --batch 256 --world-size 8 --find 31337
+    """
+    with reporting(as_json) as output:
+        saved = None if state is None else read_state(state)
+        if state is not None:
+            others = {"--epoch": epoch, "--seed": seed, "--shuffle": shuffle}
+            given.refuse_beside("--state", "which has its own", others)
+        if loader:
+            fixed = {"--size": size, "--batch": batch, "--seed": seed, "--shuffle": shuffle}
+            given.refuse_beside(
+                "--loader", "which decides that", {"DATA": data, "--tail": tail, **fixed}
+            )
+            built = given.Imported(loader)(0, world_size)
+        else:
+            if batch is None:
+                raise SamplerError("the global batch size is needed: pass --batch")
+            decoded = None if saved is None else decode_loader_state(saved)
+            dataset = _dataset(data, size, decoded, format, option)
+            if show and not data:
+                raise SamplerError("--show needs the examples: pass DATA or --loader")
+            if decoded is None:
+                order = given.make_order(shuffle or given.Shuffle.FULL, dataset, batch, seed or 0)
+            else:
+                order, seed = _saved_order(decoded, dataset, batch), decoded.seed
+            # A loader may have named its data itself; DATA is held to the name that it would get.
+            own_name = decoded and not (
+                data and decoded.source_id.startswith(f"{dataset._format}-")
+            )
+            name = decoded.source_id if decoded and own_name else None
+            tail = tail or SampleTail.UNEVEN
+            built = given.Recipe(dataset, order, batch, seed or 0, tail, source_id=name)(
+                0, world_size
+            )
+        if saved is None:
+            built.seek(epoch or 0)
+        else:
+            built.load_state_dict(saved)
+        if find is None:
+            output.result(explain_step(output, built, step or 0, world_size, show))
+        else:
+            given.refuse_beside("--find", "which looks at a whole epoch", {"--step": step})
+            output.result(explain_index(output, built, find, world_size, show))
+
+
+def _dataset(
+    data: list[str] | None,
+    size: int | None,
+    saved: LoaderState | None,
+    format: str | None,
+    options: list[str] | None,
+) -> Any:
+    if data:
+        given.refuse_beside("DATA", "which has a length of its own", {"--size": size})
+        return given.open_data(data, format, options)
+    if size is not None:
+        return range(check_int("--size", size))
+    if saved is None:
+        raise SamplerError("there is nothing to plan: pass DATA, --size, --state or --loader")
+    return range(saved.dataset_length)
+
+
+def _saved_order(saved: LoaderState, dataset: Any, batch: int) -> Sampler:
+    """The one of the orders that need no further arguments whose digest the state holds."""
+
+    def candidates() -> Iterator[Sampler]:
+        for replacement in (False, True):
+            yield RandomSampler(
+                saved.dataset_length, replacement, saved.epoch_length, seed=saved.seed
+            )
+        yield given.make_order(given.Shuffle.NONE, saved.dataset_length, batch, saved.seed)
+        if hasattr(dataset, "block_sizes"):
+            yield given.make_order(given.Shuffle.BLOCK, dataset, batch, saved.seed)
+
+    if len(dataset) != saved.dataset_length:
+        raise SamplerError(
+            f"the state is of {saved.dataset_length} examples, not {len(dataset)}: pass its data"
+        )
+    for order in candidates():
+        if order._past(saved.epoch, saved.consumed) == saved.order:
+            return order
+    raise SamplerError(
+        f"the state's order, {saved.sampler}, cannot be rebuilt from the state alone: pass "
+        "--loader module:function, or for a block shuffle its DATA and the --batch it started with"
+    )

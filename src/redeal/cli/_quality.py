@@ -1,0 +1,155 @@
+"""`redeal quality`: four ways to shuffle the user's data, by their mixing and their reads."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from redeal.cli import _recipe as given
+from redeal.cli._mixing import Layout, Score
+from redeal.cli._output import AsJson, progress, reporting
+from redeal.errors import SamplerError, brief, needs_extra
+from redeal.randomness import Ints
+from redeal.samplers._block_shuffle import BlockShuffleSampler
+from redeal.samplers._random import RandomSampler
+from redeal.sources._readers import as_reader
+from redeal.sources._source import Source
+from redeal.streams import IterableSource, ShuffleTransform, ShuffleTransformConfig
+
+_BATCH, _READ_AT_ONCE = 64, 4096
+
+
+def quality(
+    data: given.RequiredData,
+    label: Annotated[
+        str, typer.Option(metavar="COLUMN", help="The class, source or language to mix.")
+    ],
+    batch: given.Batch = None,
+    window: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            help="Blocks shuffled together; by default at most an eighth of them.",
+        ),
+    ] = None,
+    seed: given.Seed = None,
+    plot: Annotated[Path | None, typer.Option(help="Write a picture to this file.")] = None,
+    format: given.Format = None,
+    option: given.Options = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare shuffles by their mixing and the bytes they read.
+
+    The labels are read once. Each order then goes through an epoch, in batches of 64 unless given.
+    The buffer holds as many examples as the window. Bytes are counted for one rank that caches
+    twice the window, from the blocks' real sizes and without reading them again.
+
+    \b
+    Example:
+      redeal quality data/train --label language --plot quality.png
+    """
+    with reporting(as_json) as output:
+        if plot:
+            with needs_extra("plot"):
+                from redeal.cli._picture import draw
+        batch, seed = batch or _BATCH, seed or 0
+        source = given.open_data(data, format, option)
+        if source._format == "parquet" and label in source[0]:  # spare the other columns
+            labels = _labels(given.open_data(data, format, option, columns=[label]), label)
+        else:
+            labels = _labels(source, label)
+        blocks = int(np.count_nonzero(source.block_sizes))
+        if window is None:
+            picked = BlockShuffleSampler.for_source(source, batch)._window
+            window = min(picked, max(blocks // 8, 2))
+        window = min(window, blocks)
+        buffer = len(source) * window // blocks
+        node = ShuffleTransform(ShuffleTransformConfig(buffer), rank=0, seed=seed)
+        orders: dict[str, Iterable[int]] = {
+            "no shuffle": range(len(source)),
+            "buffer": node.build(IterableSource(range(len(source)))),
+            "block shuffle": BlockShuffleSampler._with_window(
+                source.block_sizes, window, batch, seed
+            ),
+            "full shuffle": RandomSampler(source, seed=seed),
+        }
+        layout = Layout(labels, source.block_sizes, source._block_bytes, 2 * window)
+        scores: list[Score] = []
+        with progress("Trying each order", len(orders)) as show:
+            for name, order in orders.items():
+                once = name == "buffer" or not as_reader(source).reads_blocks
+                scores.append(layout.score(name, order, batch, once))
+                show(len(scores))
+
+        stored, classes = int(source._block_bytes.sum()), int(labels.max()) + 1
+        setting = (
+            f"{len(source):,} examples in {blocks:,} blocks, {classes:,} values of {label}. "
+            f"Batches of {batch}; a window of {window} blocks or {buffer:,} examples."
+        )
+        if plot:
+            draw(scores, stored, setting, plot)
+        output.line(setting)
+        output.table(
+            ["Order", "Labels a batch", "Skew", "Bytes read", "Times the data"],
+            [
+                [
+                    s.order,
+                    f"{s.labels_per_batch:.1f}",
+                    f"{s.skew:.0%}",
+                    f"{s.bytes_read:,}",
+                    f"{s.bytes_read / stored:.2f}",
+                ]
+                for s in scores
+            ],
+        )
+        output.line("Skew is the part of a batch that must change to give it the data's own mix.")
+        output.line(
+            f"Reads are for a cache of {2 * window} blocks; one that holds all reads each once."
+        )
+        sizes = {"examples": len(source), "blocks": blocks, "bytes": stored, "labels": classes}
+        choices = {"batch": batch, "window": window, "buffer": buffer}
+        output.result({**sizes, **choices, "orders": [asdict(score) for score in scores]})
+
+
+def _labels(source: Source, column: str) -> Ints:
+    """Each example's label as a number."""
+    if column == "label" and hasattr(source, "labels"):  # known without reading an image
+        return np.unique(source.labels, return_inverse=True)[1].astype(np.int64)
+    numbers: dict[Any, int] = {}
+    labels, present = np.empty(len(source), dtype=np.int64), False
+    first = source[0]
+    if not isinstance(first, Mapping):
+        raise SamplerError(f"an example is {brief(first)}, which has no columns for --label")
+    # Blocks bound the memory where examples are large.
+    step = max(1, min(_READ_AT_ONCE, int(source.block_sizes.max())))
+    with progress("Reading the labels", len(source)) as show:
+        for start in range(0, len(source), step):
+            indices = np.arange(start, min(start + step, len(source)))
+            batch = source.read_batch(indices)
+            present = present or column in batch
+            values = batch[column] if column in batch else [None] * len(indices)
+            values = values.tolist() if isinstance(values, np.ndarray) else values
+            if isinstance(values, Mapping) or not all(isinstance(v, Hashable) for v in values):
+                raise SamplerError(
+                    f"--label {column} holds lists or records: pick a column of classes"
+                )
+            # NaN equals nothing, not even itself, so it counts as missing.
+            labels[indices] = [
+                numbers.setdefault(v if v == v else None, len(numbers)) for v in values
+            ]
+            show(start)
+    if not present:
+        raise SamplerError(
+            f"--label {column} is not a column: use one of {brief(list(first), 400)}"
+        )
+    if len(numbers) == len(source) > 1:
+        raise SamplerError(
+            f"--label {column} differs for every example, so every order mixes it alike: "
+            "pick a column of classes"
+        )
+    return labels

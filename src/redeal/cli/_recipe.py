@@ -1,0 +1,135 @@
+"""The options that say which data and loader a command is about."""
+
+from __future__ import annotations
+
+import enum
+import json
+import os
+import pkgutil
+import sys
+from collections.abc import Mapping
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+from redeal.errors import SamplerError
+from redeal.layout import SampleTail
+from redeal.loader._factory import build_loader
+from redeal.loader._job import Transform
+from redeal.loader._loader import Loader
+from redeal.samplers._base import Sampler
+from redeal.samplers._block_shuffle import BlockShuffleSampler
+from redeal.samplers._random import RandomSampler
+from redeal.samplers._sequential import SequentialSampler
+from redeal.sources._open import open as open_source
+from redeal.sources._source import Source
+
+
+class Shuffle(str, enum.Enum):
+    FULL = "full"
+    BLOCK = "block"
+    NONE = "none"
+
+
+_DATA = typer.Argument(help="Files, folders, globs or URLs, as redeal.open takes them.")
+Data = Annotated[list[str] | None, _DATA]
+RequiredData = Annotated[list[str], _DATA]
+Format = Annotated[str | None, typer.Option(help="DATA's format, if its names do not tell.")]
+Options = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--option",
+        metavar="NAME=VALUE",
+        help="An option of redeal.open, such as dtype=uint16. VALUE may be JSON. Repeatable.",
+    ),
+]
+Batch = Annotated[
+    int | None, typer.Option("--batch", "--global-batch-size", min=1, help="The global batch size.")
+]
+Seed = Annotated[int | None, typer.Option(min=0, help="The seed; 0 by default.")]
+Factory = Annotated[
+    str | None,
+    typer.Option(
+        "--loader",
+        metavar="MODULE:FUNCTION",
+        help="Your own loader instead, from a function of (rank, world_size).",
+    ),
+]
+
+
+def open_data(
+    paths: list[str], format: str | None, options: list[str] | None, **own: Any
+) -> Source:
+    """Open DATA with its --format and --option values."""
+    for option in options or []:
+        name, equals, text = option.partition("=")
+        if not equals:
+            raise SamplerError(f"--option {option} has no value: write it as NAME=VALUE")
+        try:
+            own[name] = json.loads(text)
+        except ValueError:
+            own[name] = text
+    return open_source(paths, format=format, **own)
+
+
+def make_order(shuffle: Shuffle, dataset: Any, batch: int, seed: int) -> Sampler:
+    if shuffle is Shuffle.BLOCK:
+        return BlockShuffleSampler.for_source(dataset, batch, seed=seed)
+    return (
+        RandomSampler(dataset, seed=seed) if shuffle is Shuffle.FULL else SequentialSampler(dataset)
+    )
+
+
+def refuse_beside(option: str, why: str, others: Mapping[str, object]) -> None:
+    """Refuse options that would be ignored."""
+    for name, value in others.items():
+        if value not in (None, []):
+            raise SamplerError(f"{name} cannot go with {option}, {why}: leave one of them out")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A loader factory made from options. It can be sent to another process."""
+
+    dataset: Any
+    sampler: Sampler
+    batch: int
+    seed: int
+    tail: SampleTail = SampleTail.UNEVEN
+    transform: Transform | None = None
+    source_id: str | None = None
+
+    def __call__(self, rank: int, world_size: int) -> Loader:
+        return Loader(
+            self.dataset,
+            global_batch_size=self.batch,
+            sampler=self.sampler,
+            seed=self.seed,
+            tail=self.tail,
+            rank=rank,
+            world_size=world_size,
+            transform=self.transform,
+            source_id=self.source_id,
+        )
+
+
+@dataclass(frozen=True)
+class Imported:
+    """The factory that `--loader` names, looked up in the process that calls it."""
+
+    name: str
+
+    def __call__(self, rank: int, world_size: int) -> Any:
+        if os.getcwd() not in sys.path:
+            sys.path.insert(0, os.getcwd())
+        with redirect_stdout(sys.stderr):  # what it prints is no part of a report
+            try:
+                factory = pkgutil.resolve_name(self.name)
+            except (ImportError, AttributeError, ValueError) as error:
+                raise SamplerError(
+                    f"--loader {self.name} could not be imported ({error}): "
+                    "write it as module:function, with the module in this folder or installed"
+                ) from None
+            return build_loader(factory, rank, world_size)

@@ -1,0 +1,152 @@
+"""`redeal state`: explain, validate and merge state files."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from redeal.cli._output import AsJson, reporting
+from redeal.errors import StateError, brief
+from redeal.loader._state import decode_loader_state
+from redeal.progress._compact import read_compact
+from redeal.progress._consolidate import consolidate
+from redeal.progress._consolidated import ConsolidatedSamplerState
+from redeal.progress._fields import RankState, field_values
+from redeal.progress._files import load_state, save_state
+from redeal.progress._json import read_json
+from redeal.streams._states import check_stream_state, is_stream_state
+
+Files = Annotated[list[Path], typer.Argument(help="State files.", metavar="FILES")]
+
+
+def read_state(path: Path) -> Any:
+    """A file that `save_state` wrote, or a `state_dict()` that was dumped as plain JSON."""
+    try:
+        return load_state(path)
+    except StateError:
+        with suppress(StateError):
+            if isinstance(document := read_json(path.read_bytes()), dict) and "kind" in document:
+                return document
+        raise
+
+
+def show(
+    file: Annotated[Path, typer.Argument(help="A state file.")], as_json: AsJson = False
+) -> None:
+    """Explain a state file of any kind.
+
+    \b
+    Example:
+      redeal state show data.json
+    """
+    with reporting(as_json) as output:
+        _, summary, fields = _examine(file)
+        output.line(summary)
+        output.table(["", ""], fields.items())
+        output.result({"summary": summary, **fields})
+
+
+def check(files: Files, as_json: AsJson = False) -> None:
+    """Validate state files. It exits with 1 if any is damaged.
+
+    \b
+    Example:
+      redeal state check states/rank-*.json
+    """
+    with reporting(as_json) as output:
+        results: list[dict[str, Any]] = []
+        for file in files:
+            try:
+                kind = _examine(file)[2]["kind"]
+                results.append({"file": str(file), "ok": True, "kind": kind})
+                output.line(f"ok       {file}: a {kind} state")
+            except StateError as error:
+                results.append({"file": str(file), "ok": False, "error": str(error)})
+                output.line(f"damaged  {error}", "red")
+        passed = all(result["ok"] for result in results)
+        output.result({"ok": passed, "files": results}, passed)
+
+
+def merge(
+    files: Files,
+    out: Annotated[Path, typer.Option("--out", "--output", "-o", help="The file to write.")],
+    allow_missing: Annotated[
+        bool, typer.Option("--allow-missing", help="Redo the work of ranks that left no state.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Consolidate all ranks' states for any world size to start from.
+
+    Start from the result with StatefulShardSampler.reshard(load_state(OUT), rank, world_size).
+    A loader's states are the same on every rank, so those are only checked to agree.
+
+    \b
+    Example:
+      redeal state merge states/rank-*.json --out merged.json
+    """
+    with reporting(as_json) as output:
+        examined = [_examine(file) for file in files]
+        states, kinds = [state for state, _, _ in examined], [f["kind"] for _, _, f in examined]
+        together = ("loader",) if kinds[0] == "loader" else ("compact", "recorded")
+        for file, state, kind in zip(files, states, kinds, strict=True):
+            if kind not in together:
+                raise StateError(
+                    f"{file} is a {kind} state: pass the states of all ranks of one "
+                    "StatefulShardSampler, or of one Loader"
+                )
+            if kind == "loader" and state != states[0]:
+                raise StateError(
+                    f"{file} differs from {files[0]}, but a loader's ranks step together: "
+                    "resume from the one that was saved with the model"
+                )
+        merged = (
+            states[0] if kinds[0] == "loader" else consolidate(states, allow_missing=allow_missing)
+        )
+        save_state(out, merged)
+        summary, fields = _describe(merged)
+        output.line(f"Wrote {out}. {summary}")
+        output.result({"out": str(out), "summary": summary, **fields})
+
+
+def _examine(file: Path) -> tuple[Any, str, dict[str, Any]]:
+    """A file's state, a sentence about it and its fields, once it is known to be valid."""
+    state = read_state(file)
+    try:
+        return state, *_describe(state)
+    except StateError as error:
+        raise StateError(f"{file}: {error}") from None
+
+
+def _describe(state: Any) -> tuple[str, dict[str, Any]]:
+    if isinstance(state, ConsolidatedSamplerState):
+        fields = field_values(state) | {"tail": state.tail.value, "remaining": len(state.remaining)}
+        return (
+            f"All ranks together have finished {state.consumed:,} of the {state.epoch_size:,} "
+            f"examples of epoch {state.epoch}. Any world size can take on the rest."
+        ), {"kind": "consolidated", **fields}
+    if isinstance(state, RankState) or state.get("kind") == "shard":
+        one, kind = (
+            (state, "recorded")
+            if isinstance(state, RankState)
+            else (read_compact(state), "compact")
+        )
+        fields = field_values(one) | {"tail": one.tail.value, "indices": len(one.indices)}
+        return (
+            f"Rank {one.rank} of {one.world_size} has committed {one.committed:,} of its "
+            f"{len(one.indices):,} examples in epoch {one.epoch}. For another world size, merge "
+            "all ranks' states."
+        ), {"kind": kind, **fields}
+    if is_stream_state(state):
+        saved = check_stream_state(state).as_dict()
+        fields = {name: v for name, v in saved.items() if isinstance(v, str | int)}
+        return "A stream's state. It resumes on the rank and in the pipeline that saved it.", fields
+    if state.get("kind") != "loader":
+        raise StateError(f"its keys, {brief(list(state))}, are not those of a state of redeal")
+    loader = decode_loader_state(state)
+    return (
+        f"A loader has consumed {loader.consumed:,} of the {loader.epoch_length:,} positions of "
+        f"epoch {loader.epoch}. It resumes on any world size, with any batch size."
+    ), dict(state)

@@ -1,0 +1,31 @@
+"""Users' loader factories, as `check_resume` and the command line take them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from redeal.errors import SamplerError, brief
+
+
+def build_loader(make_loader: Callable[..., Any], rank: int, world_size: int) -> Any:
+    """Call a factory by keyword if it has those names, as a `partial` of a loader does."""
+    try:
+        inspect.signature(make_loader).bind(rank=rank, world_size=world_size)
+    except TypeError:
+        loader = make_loader(rank, world_size)
+    else:
+        loader = make_loader(rank=rank, world_size=world_size)
+    if not all(hasattr(loader, name) for name in ("steps", "state_dict", "load_state_dict")):
+        raise SamplerError(
+            f"the factory returned {brief(loader)}: it must take (rank, world_size) and return a "
+            "redeal.Loader or a redeal.torch.DataLoader"
+        )
+    return loader
+
+
+def commit_step(loader: Any) -> None:
+    """Commit the step just taken, as the training loop would where the loader does not."""
+    if getattr(loader, "_auto_commit", True) is False:
+        loader.commit()

@@ -1,0 +1,123 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import redeal
+from tests.loader.ranks import Ranks
+
+
+def valid(shares):
+    return [step.indices[step.valid].tolist() for step in shares]
+
+
+def planned(report):
+    return [share["indices"] for share in report["ranks"]]
+
+
+@pytest.mark.parametrize("tail", ["uneven", "pad", "drop"])
+def test_every_step_and_every_find_is_what_the_loaders_do(run, tail):
+    ranks = Ranks(range(17), 3, global_batch_size=5, seed=4, tail=tail)
+    first = ranks.shares()
+    command = f"plan --json --size 17 --batch 5 --world-size 3 --seed 4 --tail {tail}"
+    for number, shares in enumerate(first + ranks.shares() + ranks.shares()):
+        report = run(f"{command} --step {number}")
+        assert planned(report) == valid(shares)
+        assert (report["epoch"], report["position"]) == (shares[0].epoch, shares[0].position)
+        assert report["ranks"][2]["fillers"] == shares[2].indices[~shares[2].valid].tolist()
+    seen = {
+        index: (number, rank)
+        for number, shares in enumerate(first)
+        for rank, share in enumerate(valid(shares))
+        for index in share
+    }
+    for index in range(17):
+        (found,) = run(f"{command} --find {index}")["found"]
+        assert (found["step"], found["rank"]) == seen.get(index, (None, None))
+
+
+def test_a_huge_run_is_answered_directly(run):
+    command = f"plan --json --size {10**15} --batch 64 --world-size 8"
+    (found,) = run(f"{command} --find 31337")["found"]
+    assert 31337 in planned(run(f"{command} --step {found['step']}"))[found["rank"]]
+    assert run(f"plan --json --size 8 --batch 4 --step {10**15}")["epoch"] == 10**15 // 2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"seed": 9, "source_id": "mine"},
+        {"shuffle": False},
+        {"sampler": redeal.RandomSampler(50, True, 200, seed=1)},
+        {"sampler": redeal.RandomSampler(50, False, 200, seed=1)},
+    ],
+)
+def test_a_saved_state_gives_the_steps_that_follow_it(run, options):
+    first = Ranks(range(50), global_batch_size=8, **options)
+    first.take(9)
+    redeal.save_state("data.json", first.state())
+    rest = Ranks(range(50), 2, first.state(), global_batch_size=6, **options).shares()
+    command = "plan --json --state data.json --batch 6 --world-size 2"
+    assert planned(run(f"{command} --step 1")) == valid(rest[1])
+    found = run(f"{command} --find {rest[2][1].indices[0]}")["found"]
+    assert (2, 1) in [(place["step"], place["rank"]) for place in found]
+
+
+def test_a_block_shuffles_state_is_planned_from_its_data(run, shards):
+    source = redeal.open("shards")
+    sampler = redeal.BlockShuffleSampler.for_source(source, 16, seed=3)
+    ranks = Ranks(source, 2, global_batch_size=16, sampler=sampler)
+    ranks.take(5)
+    Path("data.json").write_text(json.dumps(ranks.state()))
+    command = "plan --json --state data.json --batch 16 --world-size 2"
+    assert planned(run(f"{command} shards")) == valid(ranks.shares(1)[0])
+    assert "--loader" in run(command, status=2)["error"]
+    Path("shards/0.parquet").rename("shards/z.parquet")
+    assert "source_id" in run(f"{command} shards", status=2)["error"]
+
+
+def test_a_users_loader_is_planned_with_its_own_sampler(run):
+    Path("listed.py").write_text(
+        "from functools import partial\nimport redeal\n"
+        "make = partial(redeal.Loader, list('abc'), sampler=[2, 2, 0], global_batch_size=2)"
+    )
+    report = run("plan --json --loader listed:make --step 1 --show")
+    assert report["ranks"] == [{"rank": 0, "indices": [0], "fillers": [], "examples": ["a"]}]
+    assert "does not come" in run("plan --loader listed:make --find 1")
+
+
+def test_examples_are_shown_as_text_and_never_as_markup(run, shards):
+    command = "plan shards --batch 2 --shuffle none --step 3 --show"
+    assert r"[bold]row 7\x1b[31m" in run(command)
+    assert run(f"{command} --json")["ranks"][0]["examples"][1]["text"] == "[bold]row 7\x1b[31m"
+    assert r"[red]\x1b.txt" in run("plan --batch 2", "[red]\x1b.txt", status=2)
+
+
+def test_options_reach_redeal_open(run):
+    np.arange(12, dtype="uint16").tofile("tokens.bin")
+    options = "--option dtype=uint16 --option sequence_length=4"
+    assert run(f"plan --json tokens.bin {options} --batch 1 --find 2 --show")["example"] == [
+        8,
+        9,
+        10,
+        11,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--batch 4", "nothing to plan"),
+        ("--size 9", "pass --batch"),
+        ("--size 9 --batch 0", "--batch"),
+        ("--size 9 --batch 2 --world-size 3", "too small for world_size=3"),
+        ("--size 9 --batch 2 --find 9", "--find=9"),
+        ("--size 9 --batch 2 --show", "--show needs"),
+        ("--size 9 --batch 2 --shuffle block", "block_sizes"),
+        ("--batch 2 --state absent.json", "absent.json"),
+        ("x.txt --batch 2 --option dtype", "NAME=VALUE"),
+    ],
+)
+def test_bad_input_is_named(run, arguments, message):
+    assert message in run(f"plan {arguments}", status=2)
