@@ -1,0 +1,49 @@
+# Every target sets up what it needs in .venv, from the versions in requirements/pins.txt.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint test-all bench docs pins
+
+demo: .venv/has-demo
+	$(BIN)/python examples/demo.py
+
+test: lint
+	$(BIN)/pytest -n 2
+
+lint: .venv/has-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-all: .venv/has-all test
+	$(BIN)/pytest -m matrix
+	$(BIN)/nox
+
+# make bench ARGS="--write files" runs one area and puts its table in docs/performance.md.
+bench: .venv/has-all
+	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: .venv/has-docs
+	$(BIN)/mkdocs build --strict
+
+# Torch's own dependencies differ from build to build, so they are left to pip.
+pins: .venv/has-all
+	echo torch==2.13.0 | $(BIN)/uv pip compile requirements/all.txt - --quiet --universal \
+		--python-version 3.10 --no-header --no-annotate --no-emit-package redeal \
+		| grep -vE '^(nvidia|cuda|triton)' > requirements/pins.new
+	mv requirements/pins.new requirements/pins.txt
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# Torch goes first, so that no other package picks its build.
+.venv/has-torch: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -c requirements/pins.txt torch==2.13.0
+	touch $@
+
+.venv/has-demo .venv/has-test .venv/has-all: .venv/has-torch
+
+.venv/has-%: pyproject.toml $(wildcard requirements/*.txt) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -r requirements/$*.txt
+	touch $@

@@ -1,0 +1,56 @@
+site_name: redeal
+site_description: Stop anywhere, resume on any number of ranks, and get the same global batches.
+exclude_docs: figures/
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+
+validation:
+  omitted_files: warn
+  anchors: warn
+
+nav:
+  - index.md
+  - how-it-works.md
+  - Guides:
+      - loader.md
+      - samplers.md
+      - mixtures.md
+      - files.md
+      - block-shuffle.md
+      - own-pace.md
+      - streams.md
+      - frameworks.md
+      - command-line.md
+      - migrating.md
+  - Reference:
+      - api.md
+      - state.md
+      - order.md
+      - order-samplers.md
+      - stability.md
+      - performance.md
+      - comparison.md
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            show_if_no_docstring: false
+            merge_init_into_class: true
+            separate_signature: true
+            filters: ["!^_"]
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
