@@ -1,0 +1,18 @@
+"""Stateful nodes for data that can only be read in order. Each one resumes exactly, on its rank."""
+
+from redeal.streams import _batch, _compose, _shard  # noqa: F401  (they register themselves)
+from redeal.streams._iterable import IterableSource
+from redeal.streams._node import BaseNode
+from redeal.streams._registry import BaseTransform, build_transform, register_transform
+from redeal.streams._shuffle import ShuffleTransform, ShuffleTransformConfig, ShuffleTransformNode
+
+__all__ = [
+    "BaseNode",
+    "BaseTransform",
+    "IterableSource",
+    "ShuffleTransform",
+    "ShuffleTransformConfig",
+    "ShuffleTransformNode",
+    "build_transform",
+    "register_transform",
+]

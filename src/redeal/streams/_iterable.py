@@ -1,0 +1,235 @@
+"""A node made of a sequence or a re-iterable."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from types import GeneratorType
+from typing import Any
+
+from msgspec.structs import replace
+
+from redeal.errors import StateError, brief
+from redeal.streams._access import Tally, access_of, is_hugging_face, is_one_shot, seek, skip
+from redeal.streams._node import EpochNode, Item, State
+from redeal.streams._snapshots import same, snapshot
+from redeal.streams._states import SourceState, decode, loading_into
+
+
+class IterableSource(EpochNode[Item]):
+    """The start of a pipeline: the items of a sequence or a re-iterable.
+
+    A restore seeks in a sequence, and uses an iterable's own `state_dict` and `load_state_dict`
+    where it has them. Any other iterable is read again from the top up to the saved place, which
+    takes time in proportion and needs the same items each time. A one-shot iterator, such as a
+    generator object, gives one pass and cannot be restored.
+
+    Args:
+        iterable: The items. If it has `set_epoch`, that is called before every pass.
+
+    Example:
+        >>> source = IterableSource(["a", "b", "c"])
+        >>> next(source)
+        'a'
+        >>> resumed = IterableSource(["a", "b", "c"])
+        >>> resumed.reset(source.state_dict())
+        >>> list(resumed)
+        ['b', 'c']
+    """
+
+    def __init__(self, iterable: Iterable[Item]) -> None:
+        self._iterable: Any = iterable
+        self._access = access_of(iterable)
+        self._stateful = self._access == "own state"
+        self._one_shot = self._access == "skip" and is_one_shot(iterable)
+        # The place is `_base`, and as many items more as the open iterator has given.
+        self._base: SourceState | None = None
+        self._tally: Tally | None = None
+        self._flowing = False  # the open iterator's last answer was an item
+        self._resumable = True  # the open iterator can go on after it raises
+        self._forgiven = 0  # errors that the open iterator is expected to repeat before an item
+        self._had_items = False  # an earlier pass was not empty
+        self._touched = False
+        self._when_wrapped: Any = None  # the iterable's state before we touched it
+        self._when_opened: Any = None  # and after `iter`, which a generator has not acted on
+
+    def next(self) -> Item:
+        """The next item. Raises `StopIteration` at the end of the pass."""
+        if not self._flowing:
+            return self._first()
+        try:
+            return next(self._tally.items)  # type: ignore[union-attr, no-any-return]
+        except BaseException as error:
+            self._stopped(error)
+            raise
+
+    def get_state(self) -> State:
+        """The place in the pass, with the iterable's own state if it has one."""
+        self._ready()
+        here = replace(self._here(), next_epoch=self._next_epoch)
+        return snapshot(here.as_dict())  # type: ignore[no-any-return]
+
+    def _shortcut(self) -> Iterator[Item]:
+        return self._tally.items if self._tally else self
+
+    def _stopped(self, error: BaseException) -> None:
+        here = self._here()
+        if self._stateful and not same(now := self._own_state(), self._when_opened):
+            here = replace(here, iterable=now)
+        if isinstance(error, StopIteration):
+            here = replace(here, finished=True)
+        elif self._resumable and self._access == "skip":
+            here = replace(
+                here, errors=here.errors + 1, errors_since_item=here.errors_since_item + 1
+            )
+        # A generator that has raised would say next that it has ended, and the rest of the pass
+        # would be lost in silence. So it is opened again, as is a sequence at the same index.
+        stays_open = self._tally and self._resumable and not here.finished
+        self._tally = Tally(self._iterator) if stays_open else None
+        self._base, self._flowing = here, False
+
+    def _here(self) -> SourceState:
+        assert self._base is not None
+        if not (self._tally and self._tally.count):
+            return self._base
+        return replace(
+            self._base,
+            read=self._base.read + self._tally.count,
+            errors_since_item=0,
+            iterable=self._own_state(),
+        )
+
+    def _own_state(self) -> Any:
+        return snapshot(self._iterable.state_dict()) if self._stateful else None
+
+    def _finished(self) -> bool:
+        here = self._base and self._here()
+        return here is not None and (here.finished or here.read == here.length)
+
+    def _begin(self, epoch: int) -> None:
+        here = self._base and self._here()
+        if self._one_shot and here and here.read:
+            raise self._spent()
+        load = self._touched or is_hugging_face(self._iterable)
+        self._touch()
+        if here is None:
+            start = self._when_wrapped
+        elif here.finished and epoch != here.epoch and not is_hugging_face(self._iterable):
+            start = here.iterable  # it may count its own epochs
+        else:
+            start = here.iterable_at_start
+        top = SourceState(
+            access=self._access,
+            length=self._length(),
+            epoch=epoch,
+            next_epoch=None,
+            read=0,
+            finished=False,
+            errors=0,
+            errors_since_item=0,
+            iterable=start,
+            iterable_at_start=start,
+        )
+        self._move(top, load)
+        self._had_items |= here is not None and here.read > 0
+
+    def _restore(self, state: State) -> tuple[int, int | None]:
+        saved = decode(state, SourceState)
+        saved.require(access=self._access, length=self._length())
+        if self._one_shot:
+            raise self._spent()
+        self._touch()
+        self._move(SourceState(**snapshot(saved.as_dict())))
+        return saved.epoch, saved.next_epoch
+
+    def _length(self) -> int | None:
+        return len(self._iterable) if self._access == "seek" else None
+
+    def _touch(self) -> None:
+        # Hugging Face's dataset reports its last iteration's state until the next one is under
+        # way, and goes back to a loaded state on every pass. An empty state clears that.
+        if not self._touched:
+            self._when_wrapped = {} if is_hugging_face(self._iterable) else self._own_state()
+        self._touched = True
+
+    def _move(self, place: SourceState, load: bool = True) -> None:
+        """Go to a place. If that fails, the next read opens the iterable where it stood."""
+        self._base, self._tally, self._flowing = self._base and self._here(), None, False
+        if not place.finished:
+            self._open(place, load)
+        self._base = place
+
+    def _open(self, place: SourceState, load: bool = True) -> Tally:
+        iterable, load = self._iterable, load and self._stateful
+        # Let go of the old iterator first. Until it is closed, its threads may move the state.
+        self._tally = None
+        self._iterator: Iterator[Item] = iter(())
+        # The state at the top may be from the last epoch, so there `set_epoch` has the last word.
+        if load and not place.read:
+            self._load(place)
+        if hasattr(iterable, "set_epoch"):
+            iterable.set_epoch(place.epoch)
+        if load and place.read:
+            self._load(place)
+        if self._access == "seek":
+            self._iterator, self._resumable = seek(iterable, place.read), False
+        else:
+            self._iterator = iter(iterable)
+            self._resumable = self._one_shot or not isinstance(self._iterator, GeneratorType)
+        if self._access == "skip":
+            skip(self._iterator, place.read, place.errors - place.errors_since_item)
+            self._forgiven = place.errors_since_item
+        self._when_opened = self._own_state()
+        self._tally = Tally(self._iterator)
+        return self._tally
+
+    def _load(self, place: SourceState) -> None:
+        with loading_into(self._iterable):
+            self._iterable.load_state_dict(snapshot(place.iterable))
+
+    def _first(self) -> Item:
+        """The first item since the iterable was opened, or since it raised."""
+        self._ready()
+        here = self._here()
+        if here.finished:
+            raise StopIteration
+        tally = self._tally or self._open(here)
+        try:
+            item: Item = self._read(tally) if here.read else self._read_top(tally, here)
+        except BaseException as error:
+            self._stopped(error)
+            raise
+        self._flowing, self._forgiven = True, 0
+        return item
+
+    def _read(self, tally: Tally) -> Any:
+        while self._forgiven:
+            self._forgiven -= 1
+            try:
+                return next(tally.items)
+            except StopIteration:
+                raise
+            except Exception:
+                continue
+        return next(tally.items)
+
+    def _read_top(self, tally: Tally, top: SourceState) -> Any:
+        with suppress(StopIteration):
+            return self._read(tally)
+        if self._stateful:
+            # Its state was the last pass's end. Most iterables now start over by themselves,
+            # and the others have to be taken back.
+            with suppress(StopIteration):
+                return self._read(self._open(top, load=False))
+            return self._read(self._open(replace(top, iterable=self._when_wrapped)))
+        if self._had_items and self._access == "skip" and not hasattr(self._iterable, "set_epoch"):
+            # It wraps a one-shot iterator. Every further read is to say so again.
+            self._resumable = False
+            raise self._spent()
+        raise StopIteration
+
+    def _spent(self) -> StateError:
+        return StateError(
+            f"{brief(self._iterable)} is a one-shot iterator, which cannot be restored or read "
+            "again: pass a sequence, or an object whose __iter__ starts from the top"
+        )
