@@ -3,7 +3,7 @@
 Every buffer shuffles the same list of 500,000 numbers into a consumer that does nothing, filling
 and draining included. The peers are timed bare, at the same buffer size: Hugging Face's buffer
 class with no `IterableDataset` around it, and WebDataset's filter with no pipeline. Each figure is
-the best of five runs, taken in turns.
+the best of five runs, taken in turns; of two against the popping buffer, which is slow.
 """
 
 from __future__ import annotations
@@ -94,7 +94,7 @@ def state_rows() -> Iterator[Row]:
     node = ours(Records(), 100_000, "replay")
     seconds = []
     for _ in range(20):
-        consume(node, 99_991)
+        consume(node, 100_000)  # to where the node takes a source state, which is the dearest place
         seconds += best_seconds(lambda: json.dumps(node.state_dict()), repeat=1)
     yield Row(f"{work}: size as JSON", len(json.dumps(node.state_dict())), "B", at_most=2000)
     detail = "the median of 20 places in a run, each saved once"

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from redeal.streams import BaseNode, IterableSource, ShuffleTransformConfig, ShuffleTransformNode
-from tests.streams.model import Counter, shuffle, shuffled
+from tests.streams.model import Counter, assert_exact_at_every_cut, shuffle, shuffled
 
 
 def test_a_node_is_its_own_iterator_and_resets_itself_on_first_use():
@@ -61,6 +61,14 @@ def test_an_override_of_next_is_not_bypassed():
 
     node = Negated(Doubled(range(20)), ShuffleTransformConfig(4), 0, 0)
     assert list(node) == [-2 * item for item in shuffled(range(20), 4)]
+
+
+def test_a_source_needs_the_protocol_and_no_base_class():
+    class Duck:
+        __init__, reset = Counter.__init__, Counter.reset.__wrapped__
+        __next__, state_dict = Counter.next, Counter.get_state
+
+    assert assert_exact_at_every_cut(lambda: shuffle(Duck(9)))[0] == shuffled(range(9), 4)
 
 
 def test_importing_streams_loads_no_framework():

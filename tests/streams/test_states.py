@@ -1,8 +1,10 @@
 import copy
+import subprocess
+import sys
 
 import pytest
 
-from redeal import StateError
+from redeal import StateError, save_state
 from redeal.streams import build_transform
 from redeal.streams._states import check_stream_state
 from tests.streams.model import MODES, Counter, shuffle, take
@@ -130,3 +132,18 @@ def test_what_is_not_a_stream_state_is_refused(state):
 def test_a_users_source_state_is_passed_over_by_the_check():
     take(node := shuffle(Counter(9), 4, "replay"), 2)
     assert check_stream_state(node.state_dict()).read == 6
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_saved_file_resumes_in_another_process(mode, tmp_path):
+    take(node := shuffle(range(900), 50, mode), 700)
+    save_state(tmp_path / "stream.json", node.state_dict())
+    code = f"""
+import redeal, redeal.streams as streams
+config = {{"_name": "shuffle", "buffer_size": 50, "checkpoint": {mode!r}}}
+node = streams.build_transform(config).build(range(900))
+node.reset(redeal.load_state("stream.json"))
+print(list(node))
+"""
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    assert printed.strip() == str(list(node))

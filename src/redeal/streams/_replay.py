@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from redeal.errors import StateError, brief
-from redeal.layout import ceil_div
 from redeal.randomness import Ints
 from redeal.streams._node import Node, State
 from redeal.streams._order import BufferOrder
@@ -33,11 +32,18 @@ class Trail:
         self._marks: dict[int, State] = {}
         self._errors: dict[int, State] = {}
         self._origins: Ints | None = None  # for each slot, the mark before the item in it
+        self._oldest = 0  # the least of those when the last mark was made
         self.failed = False  # the source raised, and its state since then is not yet noted
 
-    def next_mark(self, position: int) -> int:
-        """The first position from this one on that needs a call of `note`."""
-        return ceil_div(position, self._stride) * self._stride
+    def slots(self, start: int, stop: int) -> Ints:
+        """The slots for the reads from `start` up to `stop`, or up to where `note` is next due."""
+        mark = start - start % self._stride
+        slots = self._order.slots(start, min(stop, mark + self._stride))
+        if mark:
+            if self._origins is None:
+                self._origins = np.zeros(self._order.size, dtype=np.int64)
+            self._origins[slots] = mark
+        return slots
 
     def note(self, position: int) -> None:
         """Keep what is needed of the source, which is about to give the item at `position`."""
@@ -46,11 +52,8 @@ class Trail:
         if position % self._stride or position in self._marks:
             return
         self._marks[position] = self._source.get_state()
-        if (last := position - self._stride) in self._marks:
-            if self._origins is None:
-                self._origins = np.zeros(self._order.size, dtype=np.int64)
-            self._origins[self._order.slots(last, position)] = last
-            oldest = int(self._origins.min())
+        if self._origins is not None and position - self._stride in self._marks:
+            oldest = self._oldest = int(self._origins.min())
             self._marks = {at: state for at, state in self._marks.items() if at >= oldest}
             self._errors = {at: state for at, state in self._errors.items() if at >= oldest}
 
@@ -72,8 +75,7 @@ class Trail:
         if saved.draining and next(self._source, self) is not self:
             raise _unrepeatable(f"went on past the {saved.read} items that it had")
         self._confirm(saved.source)
-        oldest = 0 if self._origins is None else self._origins.min()
-        if start != oldest:
+        if start != self._oldest:
             raise StateError(
                 f"the stream-shuffle state is damaged: a replay from item {start} does not give "
                 "its buffer. Load an earlier checkpoint"
@@ -84,13 +86,13 @@ class Trail:
     def _read(self, buffer: dict[int, Any], position: int, stop: int) -> int:
         self.note(position)
         while position < stop:
-            end = min(self.next_mark(position + 1), stop)
+            slots = self.slots(position, stop).tolist()
             try:
-                for slot in self._order.slots(position, end).tolist():
+                for slot in slots:
                     buffer[slot] = next(self._source)
             except StopIteration:
                 raise _unrepeatable(f"ended before the {stop} items that it had given") from None
-            self.note(position := end)
+            self.note(position := position + len(slots))
         return position
 
     def _confirm(self, state: State) -> None:

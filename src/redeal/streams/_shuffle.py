@@ -178,15 +178,12 @@ class ShuffleTransformNode(EpochNode[Item]):
             self._run_end = len(buffer)
 
     def _start_run(self, item: Item) -> Item:
-        position = self._run_end
-        end = position + _RUN
-        if self._trail:
-            end = min(end, self._trail.next_mark(position + 1))
-        slots = self._order.slots(position, end).tolist()
+        slots = (self._trail or self._order).slots(self._run_end, self._run_end + _RUN).tolist()
         if self._order.size > _FITS_CACHE:
             # Fetched in one tight loop, the run's cache misses overlap instead of adding up.
             itemgetter(*slots)(self._buffer)
-        self._run, self._run_end, self._items = iter(slots), end, self._source._shortcut()
+        self._run, self._items = iter(slots), self._source._shortcut()
+        self._run_end += len(slots)
         slot = next(self._run)
         item, self._buffer[slot] = self._buffer[slot], item
         return item

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import repeat
 from typing import Any
 
 from redeal.errors import check_int
@@ -84,4 +85,4 @@ class _Foreign(Node[Any]):
         return snapshot(self._node.state_dict())  # type: ignore[no-any-return]
 
     def _shortcut(self) -> Iterator[Any]:
-        return self._node  # type: ignore[no-any-return]
+        return map(next, repeat(self._node))  # its `__iter__` may be missing, or may reset it
