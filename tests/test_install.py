@@ -39,9 +39,9 @@ MISSING_EXTRAS = """
 import importlib, importlib.resources, redeal
 assert (importlib.resources.files("redeal") / "py.typed").is_file()
 open("rows.parquet", "w").write("rows")
-for use in ("redeal.torch", "redeal.lightning", "redeal.transformers", "redeal.open('rows.parquet')"):
+for use in ("torch", "lightning", "transformers", "open('rows.parquet')"):
     try:
-        eval(use)
+        eval(f"redeal.{use}")
     except ImportError as error:
         print(error)
 """
@@ -65,6 +65,7 @@ def test_the_first_example_and_the_drill_run_from_a_fresh_install(kind, tmp_path
 def test_importing_it_loads_no_library_but_numpy_and_msgspec():
     code = (
         "import sys, numpy, msgspec; before = set(sys.modules); import redeal; "
-        "print(*{name.split('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"
+        "print(*{name.split('.')[0] for name in set(sys.modules) - before})"
     )
-    assert set(run(sys.executable, "-c", code, cwd=ROOT).split()) - {"numpy"} == {"redeal"}
+    loaded = set(run(sys.executable, "-c", code, cwd=ROOT).split())
+    assert loaded - sys.stdlib_module_names - {"numpy"} == {"redeal"}

@@ -387,3 +387,12 @@ class TestCustomOrder:
         merged = consolidate(saved(advance(ranks, [2, 0]), "state_dict"), sampler=Growing())
         assert len(order) == 7
         assert merged.remaining == [order[at] for at in (1, 3, 4, 5, 6)]
+
+
+def test_load_next_reads_a_dataset_of_columns_by_row():
+    columns = {"x": range(10, 15), "pair": (list("abcde"), range(5))}
+    sampler = StatefulShardSampler("rows", columns, 1, 2)
+    assert sampler.load_next(columns, 9) == [
+        {"x": 11, "pair": ("b", 1)},
+        {"x": 13, "pair": ("d", 3)},
+    ]

@@ -254,3 +254,23 @@ def test_an_endless_order_is_refused(monkeypatch):
 def test_what_is_not_a_whole_order_of_indices_is_refused(sampler, message):
     with pytest.raises(SamplerError, match=message):
         list(loader(sampler))
+
+
+def test_a_subclass_of_ours_may_filter_the_iteration_that_it_inherits():
+    class Evens(redeal.RandomSampler):
+        def __iter__(self):
+            return (index for index in super().__iter__() if index % 2 == 0)
+
+    loader = redeal.Loader(range(10), sampler=Evens(10), global_batch_size=5)
+    assert next(iter(loader)).tolist() == [n for n in redeal.RandomSampler(10) if n % 2 == 0]
+
+
+def test_a_users_own_attribute_may_be_called_length():
+    class Counted(redeal.Sampler):
+        def __init__(self):
+            self._length = 3
+
+        def __iter__(self):
+            return iter(range(self._length))
+
+    assert Counted().take([2, 0]).tolist() == [2, 0]

@@ -236,3 +236,9 @@ def test_threads_read_different_epochs_at_once_and_leave_nothing_in_a_pickle(rep
 def test_bad_weights_are_refused_by_their_first_bad_entry(weights, message):
     with pytest.raises(SamplerError, match=message):
         WeightedRandomSampler(weights)
+
+
+def test_weights_in_bfloat16_are_the_same_numbers():
+    torch = pytest.importorskip("torch")
+    weights = torch.tensor([0.5, 0, 2], dtype=torch.bfloat16)
+    assert list(WeightedRandomSampler(weights, 20)) == list(WeightedRandomSampler([0.5, 0, 2], 20))

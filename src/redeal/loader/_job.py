@@ -16,7 +16,8 @@ from redeal.randomness import derive_key
 from redeal.sources._collate import collate
 from redeal.sources._readers import Reader
 
-Transform = Callable[[Any, np.random.Generator], Any]
+# Quoted, since naming it would import numpy.random along with redeal.
+Transform = Callable[[Any, "np.random.Generator"], Any]
 Collate = Callable[[Any], Any]
 
 

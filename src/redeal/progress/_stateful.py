@@ -8,7 +8,15 @@ from typing import Any, cast
 
 import numpy as np
 
-from redeal.errors import SamplerError, StateError, brief, check_int, check_rank, check_size
+from redeal.errors import (
+    SamplerError,
+    StateError,
+    brief,
+    check_int,
+    check_rank,
+    check_size,
+    columns_of,
+)
 from redeal.layout import SampleTail, Shard
 from redeal.progress._compact import CompactState, read_compact
 from redeal.progress._consolidated import ConsolidatedSamplerState
@@ -196,9 +204,10 @@ class StatefulShardSampler:
         read fails, nothing is issued. Other threads can commit and take states meanwhile.
         """
         maximum = check_int("maximum", maximum, 1, 2**64)
-        if isinstance(dataset, Sized) and len(dataset) != self._order.source_length:
+        length = check_size("dataset", dataset) if isinstance(dataset, Sized) else None
+        if length not in (None, self._order.source_length):
             raise SamplerError(
-                f"the dataset has {len(dataset)} examples, and the sampler has "
+                f"the dataset has {length} examples, and the sampler has "
                 f"source_length={self._order.source_length}: pass the dataset that it was built for"
             )
         with self._issuing:
@@ -414,6 +423,10 @@ def _check_distinct(part: CompactState, own: Stored) -> None:
 
 
 def _read(dataset: Any, indices: list[int]) -> list[Any]:
+    if (columns := columns_of(dataset)) is not None:
+        rows = zip(*(_read(column, indices) for column in columns.values()), strict=True)
+        named = isinstance(dataset, Mapping)
+        return [dict(zip(columns, row, strict=True)) if named else row for row in rows]
     # Look on the class: a wrapper's `__getattr__` would hand out the method of what it wraps.
     if getattr(type(dataset), "__getitems__", None) is None:
         return [dataset[index] for index in indices]

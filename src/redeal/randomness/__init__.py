@@ -5,7 +5,7 @@ Every released order rests on this arithmetic, so it never changes. docs/order.m
 
 from redeal.randomness._keys import derive_key, digest
 from redeal.randomness._permutation import permute, unpermute
-from redeal.randomness._words import CHUNK, Ints, Words, below, words
+from redeal.randomness._words import CHUNK, Ints, Words, below, multiply, words
 
 __all__ = [
     "CHUNK",
@@ -14,6 +14,7 @@ __all__ = [
     "below",
     "derive_key",
     "digest",
+    "multiply",
     "permute",
     "unpermute",
     "words",

@@ -18,6 +18,7 @@ CHUNK = 8192
 _GAMMA = np.uint64(0x9E3779B97F4A7C15)
 _FIRST, _SECOND = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 _27, _30, _31 = np.uint64(27), np.uint64(30), np.uint64(31)
+_32, _LOW_HALF = np.uint64(32), np.uint64(2**32 - 1)
 
 
 def as_words(values: Operand) -> Words:
@@ -55,6 +56,17 @@ def below(key: Operand, counters: Operand, bound: Operand) -> Ints:
         attempt += 1
         value = np.where(again, words(words(key, counters), attempt), value)
     return (value % bounds).view(np.int64)
+
+
+def multiply(left: Words, right: Words) -> tuple[Words, Words]:
+    """The high and the low word of each 128-bit product."""
+    right_high, right_low = right >> _32, right & _LOW_HALF
+    if left.max() <= _LOW_HALF:
+        return (left * right_high + (left * right_low >> _32)) >> _32, left * right
+    left_high, left_low = left >> _32, left & _LOW_HALF
+    first = left_high * right_low + (left_low * right_low >> _32)
+    second = left_low * right_high + (first & _LOW_HALF)
+    return left_high * right_high + (first >> _32) + (second >> _32), left * right
 
 
 def _mix(value: Words) -> Words:

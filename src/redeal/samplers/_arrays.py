@@ -12,16 +12,24 @@ from redeal.errors import MAX_SIZE, SamplerError, brief, check_int
 from redeal.randomness import Ints
 
 
+def as_entries(values: Any) -> Any:
+    """The values in a form that can be read twice, with None for each that is masked out."""
+    if isinstance(values, Iterator):
+        return list(values)
+    return values.tolist() if isinstance(values, np.ndarray) and hasattr(values, "mask") else values
+
+
 def as_vector(name: str, values: Any) -> NDArray[Any]:
     """The values as a one-dimensional array, which may share their memory."""
     if isinstance(values, Set | Mapping | str | bytes) or not isinstance(values, Iterable):
         raise SamplerError(f"{name}={brief(values)} is not a sequence: pass a list or an array")
     if isinstance(values, range):
         return np.arange(values.start, values.stop, values.step, dtype=np.int64)
-    if isinstance(values, Iterator):
-        values = list(values)
-    elif hasattr(values, "detach"):
+    values = as_entries(values)
+    if hasattr(values, "detach"):
         values = values.detach()
+        if values.is_floating_point() and values.element_size() < 4:
+            values = values.float()  # NumPy has no bfloat16
     try:
         array = np.asarray(values)
     except ValueError as error:

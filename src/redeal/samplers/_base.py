@@ -65,7 +65,7 @@ class Sampler:
         places = as_counts("positions", positions, copy=False)
         if not len(places):
             return np.empty(0, dtype=np.int64)
-        length = self._length(epoch)
+        length = type(self)._length(self, epoch)  # users name their own attributes so
         if places.max() >= length:
             at = int(np.argmax(places >= length))
             raise SamplerError(
@@ -129,7 +129,8 @@ class Sampler:
 
     def _length(self, epoch: int) -> int:
         """The positions in this epoch. Only a listed order can differ from `len`."""
-        return self._listing()._length(epoch) if is_listed(self) else len(self)
+        by_listing = type(self)._take is Sampler._take and is_listed(self)
+        return self._listing()._length(epoch) if by_listing else len(self)
 
     def _identity(self) -> tuple[Any, ...]:
         """The algorithm's name and version, then every argument that shapes the order."""

@@ -14,9 +14,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from redeal.layout import ceil_div
-from redeal.randomness import Ints, Words, words
+from redeal.randomness import Ints, multiply, words
 
-_ONE, _32, _LOW_HALF = np.uint64(1), np.uint64(32), np.uint64(2**32 - 1)
+_ONE = np.uint64(1)
 
 
 class Blend:
@@ -73,18 +73,7 @@ class Blend:
     def _split(self, nodes: Ints, draws: Ints) -> tuple[Ints, Ints]:
         """How many of a node's earlier draws went to its lighter side, and 1 if this one does."""
         rates = self._rates[nodes]
-        strata, fractions = _multiply(draws.view(np.uint64), rates)
+        strata, fractions = multiply(draws.view(np.uint64), rates)
         places = fractions // rates
         spots = words(self._keys[nodes], strata) % (places + ~fractions // rates + _ONE)
         return strata.view(np.int64) + (spots < places), (spots == places).astype(np.int64)
-
-
-def _multiply(left: Words, right: Words) -> tuple[Words, Words]:
-    """The high and the low word of each 128-bit product."""
-    right_high, right_low = right >> _32, right & _LOW_HALF
-    if left.max() <= _LOW_HALF:
-        return (left * right_high + (left * right_low >> _32)) >> _32, left * right
-    left_high, left_low = left >> _32, left & _LOW_HALF
-    first = left_high * right_low + (left_low * right_low >> _32)
-    second = left_low * right_high + (first & _LOW_HALF)
-    return left_high * right_high + (first >> _32) + (second >> _32), left * right

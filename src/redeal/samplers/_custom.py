@@ -15,6 +15,7 @@ from redeal.errors import MAX_SEED, SamplerError, brief, check_int
 from redeal.randomness import CHUNK, Ints, derive_key, digest
 from redeal.samplers._arrays import as_counts
 from redeal.samplers._base import Sampler, is_listed
+from redeal.samplers._recent import Recent
 from redeal.samplers._subset import SubsetSampler
 
 MAX_LISTED = 2**28
@@ -112,7 +113,8 @@ class Listed(_Custom):
     def __init__(self, order: Any, seed: int = 0) -> None:
         super().__init__(order)
         self._key_seed = seed if self.seed is None else self.seed
-        self._epochs: dict[int, tuple[Ints, str]] = {}
+        # A state names the finished epoch while the next one is planned.
+        self._epochs: Recent[int, tuple[Ints, str]] = Recent(2)
 
     def __len__(self) -> int:
         return self._length(self.epoch)
@@ -136,19 +138,11 @@ class Listed(_Custom):
             "that carries on between epochs."
         )
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_epochs": {}}
-
     def _epoch(self, epoch: int) -> tuple[Ints, str]:
         with _LISTING:
-            if epoch not in self._epochs:
-                indices = self._list(epoch)
-                # Two are kept: a state names the finished epoch while the next one is planned.
-                self._epochs = dict(list(self._epochs.items())[-1:])
-                self._epochs[epoch] = indices, digest("listed/1", self.group_size, indices)
-            return self._epochs[epoch]
+            return self._epochs.get(epoch, self._list)
 
-    def _list(self, epoch: int) -> Ints:
+    def _list(self, epoch: int) -> tuple[Ints, str]:
         order = self._order
         before = getattr(order, "epoch", None)
         with globals_restored():
@@ -164,7 +158,7 @@ class Listed(_Custom):
                     order.epoch = before
                 elif isinstance(before, int) and hasattr(order, "set_epoch"):
                     order.set_epoch(before)
-        return items
+        return items, digest("listed/1", self.group_size, items)
 
     def _collect(self, items: Iterator[Any]) -> Ints:
         parts, count = [np.empty(0, dtype=np.int64)], 0

@@ -6,11 +6,10 @@ import math
 
 import numpy as np
 
-from redeal.randomness import CHUNK, Ints, Words, words
+from redeal.randomness import CHUNK, Ints, multiply, words
 from redeal.randomness._exponential import Floats, exponential
 from redeal.samplers._sorting import stable_order
 
-_32, _LOW_HALF = np.uint64(32), np.uint64(2**32 - 1)
 _NEVER = np.iinfo(np.uint64).max
 _STEPS = 12  # of a linear search, before a binary one takes over; it shapes no order
 
@@ -31,7 +30,7 @@ class Lottery:
         for number, part in enumerate(parts):
             ends[number * CHUNK :][:CHUNK] = sums = np.cumsum(_tickets(part, scale)) + total
             total = int(sums[-1])
-        self._total = total
+        self._total = np.array([total], dtype=np.uint64)
 
         # The guide names the holder of every 2**shift-th ticket, so a search starts near its goal.
         self._shift = shift = total.bit_length() - len(weights).bit_length() + 1
@@ -47,7 +46,8 @@ class Lottery:
         indices = np.empty_like(positions)
         for start in range(0, len(positions), CHUNK):
             part = slice(start, start + CHUNK)
-            indices[part] = self._holders(_high_product(words(key, positions[part]), self._total))
+            tickets, _ = multiply(words(key, positions[part]), self._total)
+            indices[part] = self._holders(tickets.view(np.int64))
         return indices
 
     def _holders(self, tickets: Ints) -> Ints:
@@ -67,16 +67,6 @@ def _tickets(weights: Floats, scale: int) -> Ints:
     with np.errstate(under="ignore"):
         tickets: Ints = np.maximum(np.ceil(np.ldexp(weights, scale)).astype(np.int64), weights > 0)
     return tickets
-
-
-def _high_product(values: Words, factor: int) -> Ints:
-    """`values * factor // 2**64`, from products of 32-bit halves."""
-    low, high = values & _LOW_HALF, values >> _32
-    factor_high, factor_low = np.uint64(factor >> 32), np.uint64(factor & (2**32 - 1))
-    middle = high * factor_low + (low * factor_low >> _32)
-    carry = (low * factor_high + (middle & _LOW_HALF)) >> _32
-    product: Words = high * factor_high + (middle >> _32) + carry
-    return product.view(np.int64)
 
 
 def race(key: int, weights: Floats, count: int) -> Ints:

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from redeal.errors import SamplerError, brief
 from redeal.randomness import Ints
-from redeal.samplers._arrays import as_vector
+from redeal.samplers._arrays import as_entries, as_vector
 
 
 def as_classes(labels: Any) -> Ints:
     """Each example's class: the rank of its label among the different labels, from 0."""
-    if isinstance(labels, Iterator | np.ma.MaskedArray):
-        labels = list(labels) if isinstance(labels, Iterator) else labels.tolist()
-    entries = labels
+    entries = labels = as_entries(labels)
     # A list of strings skips NumPy, which would pad every one to the length of the longest.
     if not (isinstance(labels, list | tuple) and labels and isinstance(labels[0], str)):
         array = as_vector("labels", labels)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -12,10 +11,11 @@ from numpy.typing import ArrayLike, NDArray
 from redeal.errors import SamplerError, brief, check_flag, check_int, check_seed
 from redeal.randomness import Ints, derive_key, digest
 from redeal.randomness._exponential import Floats
-from redeal.samplers._arrays import as_vector
+from redeal.samplers._arrays import as_entries, as_vector
 from redeal.samplers._base import Sampler
 from redeal.samplers._draws import Lottery, race
 from redeal.samplers._labels import as_classes
+from redeal.samplers._recent import Recent
 
 
 class WeightedRandomSampler(Sampler):
@@ -61,7 +61,7 @@ class WeightedRandomSampler(Sampler):
                     "draw at most that many, or pass replacement=True"
                 )
             self._count = count
-        self._epochs: dict[int, NDArray[Any]] = {}
+        self._epochs: Recent[int, NDArray[Any]] = Recent(2)  # for both sides of an epoch's end
 
     @classmethod
     def balanced(
@@ -94,14 +94,11 @@ class WeightedRandomSampler(Sampler):
     def _take(self, positions: Ints, epoch: int) -> Ints:
         if self._replacement:
             return self._lottery.draw(derive_key(self._seed, "weighted draws", epoch), positions)
-        order = self._epochs.get(epoch)
-        if order is None:
-            drawn = race(derive_key(self._seed, "weighted race", epoch), self._weights, self._count)
-            order = drawn.astype(np.min_scalar_type(len(self._weights)))
-            # Two are kept, for readers on both sides of an epoch's end. The dict is replaced and
-            # never changed, so threads need no lock.
-            self._epochs = dict([*list(self._epochs.items())[-1:], (epoch, order)])
-        return order.take(positions).astype(np.int64)
+        return self._epochs.get(epoch, self._race).take(positions).astype(np.int64)
+
+    def _race(self, epoch: int) -> NDArray[Any]:
+        drawn = race(derive_key(self._seed, "weighted race", epoch), self._weights, self._count)
+        return drawn.astype(np.min_scalar_type(len(self._weights)))
 
     @cached_property
     def _draws(self) -> str:
@@ -122,15 +119,14 @@ class WeightedRandomSampler(Sampler):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**super().__getstate__(), "_epochs": {}}
+        state = super().__getstate__()
         state.pop("_lottery", None)
         return state
 
 
 def as_weights(values: Any) -> Floats:
     """A copy of the weights: finite, from 0 up and not all 0. An error names the first bad one."""
-    if isinstance(values, Iterator | np.ma.MaskedArray):
-        values = list(values) if isinstance(values, Iterator) else values.tolist()
+    values = as_entries(values)
     array = as_vector("weights", values)
     if array.dtype.kind not in "fiub":
         entries = values if isinstance(values, list | tuple) else array
