@@ -30,7 +30,7 @@ class Lottery:
         for number, part in enumerate(parts):
             ends[number * CHUNK :][:CHUNK] = sums = np.cumsum(_tickets(part, scale)) + total
             total = int(sums[-1])
-        self._total = np.array([total], dtype=np.uint64)
+        self._total = total
 
         # The guide names the holder of every 2**shift-th ticket, so a search starts near its goal.
         self._shift = shift = total.bit_length() - len(weights).bit_length() + 1
@@ -43,10 +43,10 @@ class Lottery:
 
     def draw(self, key: int, positions: Ints) -> Ints:
         """The index that wins at each position."""
-        indices = np.empty_like(positions)
+        indices, total = np.empty_like(positions), np.array([self._total], dtype=np.uint64)
         for start in range(0, len(positions), CHUNK):
             part = slice(start, start + CHUNK)
-            tickets, _ = multiply(words(key, positions[part]), self._total)
+            tickets, _ = multiply(words(key, positions[part]), total)
             indices[part] = self._holders(tickets.view(np.int64))
         return indices
 
