@@ -10,7 +10,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, BinaryIO
 
 from redeal.errors import needs_extra
 from redeal.sources._storage import File, Storage, Stream, damaged
@@ -43,7 +43,7 @@ def compression(file: File) -> str:
 
 
 @contextmanager
-def contents(storage: Storage, file: File) -> Iterator[io.BufferedReader]:
+def contents(storage: Storage, file: File) -> Iterator[BinaryIO]:
     """The file's plain bytes. A decoder's complaint becomes an error that names the file."""
     raw = Stream(storage, file)
     stream = io.BufferedReader(raw, min(file.size, _REMOTE_READ if file.origin else _LOCAL_READ))

@@ -37,7 +37,8 @@ def infer_format(listed: Sequence[Found]) -> str:
             return "cifar10"
         # A `.json` beside other data describes it, and so does a file of no known kind.
         known = [file for file in files if _format_of(file)]
-        for file in [file for file in known if not _is_side(file)] or known or files:
+        data = [file for file in files if not _is_side(file)]
+        for file in [file for file in data if _format_of(file)] or known or data or files:
             seen.setdefault(_format_of(file), file)
     if None in seen:
         raise SamplerError(

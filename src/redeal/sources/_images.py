@@ -35,7 +35,7 @@ class ImageSource(Source):
         listed: Sequence[Found],
         storage: Storage,
         max_example_bytes: int = MAX_EXAMPLE_BYTES,
-        **_: Any,  # nothing is cached or indexed
+        **unused: Any,  # nothing is cached or indexed
     ) -> None:
         limit = check_int("max_example_bytes", max_example_bytes, 1)
         self._storage = storage

@@ -17,7 +17,7 @@ import numpy as np
 from redeal.errors import SamplerError, needs_extra
 from redeal.randomness import Ints, digest
 from redeal.sources._storage import File, Storage
-from redeal.sources._threads import LOCAL_THREADS, REMOTE_THREADS, map_threads
+from redeal.sources._threads import map_threads
 
 _VERSION = "index/1"
 _POLL_SECONDS = 0.05
@@ -52,11 +52,11 @@ class Index:
         self._folder = Path(folder or platformdirs.user_cache_path("redeal", False) / "index")
         self._recipe, self._storage = recipe, storage
 
-    def scan_all(self, files: Sequence[File], scan: Callable[[File], Scan]) -> list[Scan]:
+    def scan_all(
+        self, files: Sequence[File], scan: Callable[[File], Scan], threads: int
+    ) -> list[Scan]:
         """Ranks that start together share the work: each passes over files that another has."""
-        remote = any(file.origin for file in files)
-        threads = REMOTE_THREADS if remote else LOCAL_THREADS
-        looked = map_threads(self._look, files, threads if remote else 1)
+        looked = map_threads(self._look, files, threads)
         samples = {file: sample for file, (sample, _) in zip(files, looked, strict=True)}
         scans = {file: known for file, (_, known) in zip(files, looked, strict=True) if known}
 

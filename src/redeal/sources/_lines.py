@@ -2,66 +2,59 @@
 
 from __future__ import annotations
 
+import io
 import json
-from array import array
 from codecs import BOM_UTF8
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import compress, count
+from itertools import compress
+from operator import not_
 from typing import Any, BinaryIO
 
 import msgspec
+import numpy as np
 
 from redeal.errors import SamplerError, brief
+from redeal.randomness import Ints
+from redeal.sources._cache import Decoded, objects
 from redeal.sources._scanned import ScannedSource
 from redeal.sources._source import BLOCK_BYTES, too_long
 from redeal.sources._storage import File
 
-_LINE_OVERHEAD = 64  # a bytes object, its place in a list and its number
-
-
-@dataclass(frozen=True, slots=True)
-class _Lines:
-    """Lines that are not blank, still encoded: a bad one fails only whoever reads it."""
-
-    file: File
-    lines: list[bytes]
-    numbers: array[int]
-
-    def __len__(self) -> int:
-        return len(self.lines)
+_LINE_OVERHEAD = 48  # of a bytes object
 
 
 class TextSource(ScannedSource):
     """An example is a line without its ending. A block's mark is the count of lines before it."""
 
     _format = "text"
-    _quickly = staticmethod(bytes.decode)
+    _dtypes = (object, np.int64)  # a line stays encoded, so a bad one fails only its own reader
 
     def _runs(self, stream: BinaryIO, file: File) -> Iterator[tuple[int, int, int, int]]:
         start, checked = 0, False
-        for size, before, lines in self._chunks(stream, file, 0):
-            filled = list(map(bool, map(bytes.strip, lines)))
+        for size, before, lines in self._chunks(stream, file, 0, BLOCK_BYTES):
+            filled = list(map(not_, map(bytes.isspace, lines)))
             if not checked and any(filled):
                 checked, at = True, filled.index(True)
                 self._check_first(lines[at], file, before + at + 1)
             yield sum(filled), start, start + size, before
             start += size
 
-    def _parse(self, stream: BinaryIO, file: File, mark: int) -> tuple[Any, int]:
-        block = _Lines(file, [], array("q"))
-        for _, before, lines in self._chunks(stream, file, mark):
-            filled = list(map(bytes.strip, lines))
-            block.lines.extend(compress(lines, filled))
-            block.numbers.extend(compress(count(before + 1), filled))
-        return block, sum(map(len, block.lines)) + _LINE_OVERHEAD * len(block)
+    def _parse(self, stream: BinaryIO, file: File, mark: int) -> Decoded:
+        kept: list[bytes] = []
+        numbers = [np.empty(0, np.int64)]
+        for _, before, lines in self._chunks(stream, file, mark, 2 * BLOCK_BYTES):  # most in one
+            filled = list(map(not_, map(bytes.isspace, lines)))
+            kept += compress(lines, filled)
+            numbers.append(np.flatnonzero(filled) + before + 1)
+        size = sum(map(len, kept)) + _LINE_OVERHEAD * len(kept)
+        return Decoded([objects(kept), np.concatenate(numbers)], size)
 
     def _chunks(
-        self, stream: BinaryIO, file: File, before: int
+        self, stream: BinaryIO, file: File, before: int, least: int
     ) -> Iterator[tuple[int, int, list[bytes]]]:
-        """Runs of whole lines: their bytes, the count of lines before them, and the lines."""
+        """Runs of lines: their bytes, the count of lines before, and each line with its ending."""
         most = self._limit + len(BOM_UTF8 + b"\r\n")
-        while data := stream.read(BLOCK_BYTES):
+        while data := stream.read(least):
             rest = b"" if data.endswith(b"\n") else stream.readline(most + 1)
             if len(rest) > most:
                 raise too_long(f"{file}, line {before + len(data.splitlines())},", self._limit)
@@ -69,10 +62,11 @@ class TextSource(ScannedSource):
             size = len(data)
             if BOM_UTF8[:1] in data:  # files joined with `cat` have the mark on later lines too
                 data = data.removeprefix(BOM_UTF8).replace(b"\n" + BOM_UTF8, b"\n")
-            lines = _split(data)
-            if size > self._limit and max(map(len, lines), default=0) > self._limit:
-                at = next(at for at, line in enumerate(lines) if len(line) > self._limit)
-                raise too_long(f"{file}, line {before + at + 1},", self._limit)
+            # Only `splitlines` knows a lone carriage return, but `readlines` is far quicker.
+            lines = data.splitlines(True) if b"\r" in data else io.BytesIO(data).readlines()
+            for at, line in enumerate(lines if size > self._limit else ()):
+                if len(line.rstrip(b"\r\n")) > self._limit:
+                    raise too_long(f"{file}, line {before + at + 1},", self._limit)
             yield size, before, lines
             before += len(lines)
 
@@ -80,23 +74,25 @@ class TextSource(ScannedSource):
         """Refuse at once a file that is of another kind altogether."""
         if b"\0" in line or line.startswith((b"\xff\xfe", b"\xfe\xff")):
             raise SamplerError(
-                f"{file}, line {number}, is not UTF-8 text but UTF-16 or binary, {brief(line, 40)}: "
+                f"{file}, line {number}, is UTF-16 or binary, not UTF-8, {brief(line, 40)}: "
                 "save the file as UTF-8 or, if it is compressed, give it that extension"
             )
 
-    def _pick(self, blocks: list[Any], rows: list[int]) -> list[Any]:
-        lines = [block.lines[row] for block, row in zip(blocks, rows, strict=True)]
+    def _examples(self, indices: Ints) -> list[Any]:
+        lines, numbers = self._gather(indices)
         try:
-            return list(map(self._quickly, lines))
+            return list(map(self._quickly, lines.tolist()))
         except (ValueError, RecursionError, msgspec.DecodeError):
-            return [
-                self._carefully(line, block.file, block.numbers[row])
-                for line, block, row in zip(lines, blocks, rows, strict=True)
-            ]
+            files = [self._files[at] for at in self._table[self._blocks_of(indices), 0]]
+            return list(map(self._carefully, lines, files, numbers))
+
+    @staticmethod
+    def _quickly(line: bytes, /) -> Any:
+        return line.rstrip(b"\r\n").decode()
 
     def _carefully(self, line: bytes, file: File, number: int) -> Any:
         try:
-            return line.decode()
+            return TextSource._quickly(line)
         except UnicodeDecodeError as error:
             raise SamplerError(
                 f"{file}, line {number}, is not UTF-8 at byte {error.start + 1}, "
@@ -108,7 +104,7 @@ class JsonLinesSource(TextSource):
     """An example is a line's JSON value."""
 
     _format = "jsonl"
-    _quickly = staticmethod(msgspec.json.decode)  # type: ignore[assignment]
+    _quickly = staticmethod(msgspec.json.Decoder().decode)
 
     def _check_first(self, line: bytes, file: File, number: int) -> None:
         super()._check_first(line, file, number)
@@ -131,11 +127,3 @@ class JsonLinesSource(TextSource):
             raise SamplerError(
                 f"{file}, line {number}, is not JSON ({reason}), {brief(text)}: mend or remove it"
             ) from None
-
-
-def _split(data: bytes) -> list[bytes]:
-    """`splitlines`, which is several times slower than a search for one byte."""
-    if b"\r" in data:
-        return data.splitlines()
-    lines = data.split(b"\n")
-    return lines if lines[-1] else lines[:-1]

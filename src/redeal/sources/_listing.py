@@ -66,14 +66,14 @@ def find(path: str, storage: Storage) -> Found:
         if isinstance(entry, File):
             return Found(path, "file", here[: here.rfind(tree.slash) + 1], [entry])
         found = Found(path, "folder", here.rstrip(tree.slash) + tree.slash, [*tree.walk(here)])
-    elif wildcard := _WILDCARD.search(here):
+    elif _WILDCARD.search(here):
+        root = _fixed_part(here, tree)
         files: dict[str, File] = {}
-        for match in tree.glob(here):
+        for match in tree.glob(root, here[len(root) :]):
             if isinstance(match, File):
                 files[match.path] = match
             elif "**" not in here:
                 files.update((file.path, file) for file in tree.walk(match))
-        root = here[: here.rfind(tree.slash, 0, wildcard.start()) + 1]
         found = Found(path, "glob", root, list(files.values()))
     else:
         raise MissingFileError(f"{path} does not exist: check the path")
@@ -82,6 +82,16 @@ def find(path: str, storage: Storage) -> Found:
     if not found.files:
         raise MissingFileError(f"{path} holds no files, hidden ones aside: check the path")
     return found
+
+
+def _fixed_part(pattern: str, tree: _Local | _Remote) -> str:
+    """The leading folders of a glob that have no wildcard, or that exist as they are spelled."""
+    root = ""
+    for folder in pattern.split(tree.slash)[:-1]:
+        if _WILDCARD.search(folder) and tree.entry(root + folder) is None:
+            break
+        root += folder + tree.slash
+    return root
 
 
 class _Local:
@@ -95,8 +105,8 @@ class _Local:
     def entry(self, path: str) -> File | str | None:
         return self._entry(path) if os.path.exists(path) else None
 
-    def glob(self, pattern: str) -> Iterator[File | str]:
-        return map(self._entry, glob.iglob(pattern, recursive=True))
+    def glob(self, root: str, pattern: str) -> Iterator[File | str]:
+        return map(self._entry, glob.iglob(glob.escape(root) + pattern, recursive=True))
 
     def walk(self, folder: str, above: tuple[str, ...] = ()) -> Iterator[File]:
         """Links are followed, except back into a folder that is being walked."""
@@ -135,8 +145,9 @@ class _Remote:
         except FileNotFoundError:
             return None
 
-    def glob(self, pattern: str) -> Iterator[File | str]:
-        return (self._entry(*match) for match in self._system.glob(pattern, detail=True).items())
+    def glob(self, root: str, pattern: str) -> Iterator[File | str]:
+        matches = self._system.glob(glob.escape(root) + pattern, detail=True)
+        return (self._entry(*match) for match in matches.items())
 
     def walk(self, folder: str) -> Iterator[File]:
         entries = (self._entry(*item) for item in self._system.find(folder, detail=True).items())

@@ -1,23 +1,21 @@
-"""Parquet files, a row group at a time.
-
-A shuffled batch takes a row or two from each of a hundred row groups, and a call into Arrow for
-each would cost more than decoding them. So a row group is laid out for picking when it is read.
-"""
+"""Parquet files, a row group at a time."""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from redeal.errors import SamplerError, brief, needs_extra
 from redeal.randomness import Ints
 from redeal.sources._blocks import Block, BlockSource
-from redeal.sources._cache import Cache
+from redeal.sources._cache import Columns, Decoded, objects
 from redeal.sources._collate import collate
+from redeal.sources._footers import cut, joined
 from redeal.sources._index import Scan
 from redeal.sources._schemas import common_types, plain_schema
 from redeal.sources._storage import File, Storage, Stream, changed, damaged
@@ -27,34 +25,43 @@ with needs_extra("files"):
     import pyarrow.parquet as pq
 
 _KIND = "a Parquet file"
-_FOOTER_BYTES = 128 * 2**20
-_FOOTER_GROWTH = 8  # parsed bytes for each stored byte, roughly
+_MAGIC = b"PAR1"
+_QUICK_BYTES = 256 * 2**20  # the footers of less data than this are not worth an index
+_ROUNDING = 16  # what the allocator adds to an object
 _PYTHON_TYPES = (np.dtype(np.int64), np.dtype(np.float64), np.dtype(np.bool_))
 
 
-class _Group(NamedTuple):
-    """A decoded row group."""
+class _Detail(NamedTuple):
+    """What is kept of a file's footer."""
 
-    numbers: bytes  # a record a row: each column of numbers, then whether each is null
-    flat: list[list[Any]]  # columns of text or bytes, as Python values
-    other: list[Any]  # the rest, left in Arrow, as Python's lists and dicts are much larger
+    schema: bytes
+    head: bytes
+    tail: bytes
+    bounds: bytes  # of each row group's part of the footer, in the file, as little-endian int64
 
 
 class ParquetSource(BlockSource):
     """An example is a dict of columns. A block's mark is its number among its file's row groups."""
 
     _format = "parquet"
-    _has_index = True
 
     def __init__(
         self, files: Sequence[File], storage: Storage, columns: Any = None, **shared: Any
     ) -> None:
         self._wanted = None if columns is None else _column_names(columns)
-        self._footers = Cache(_FOOTER_BYTES)
+        self._scans_quickly = sum(file.size for file in files) < _QUICK_BYTES
         super().__init__(files, storage, **shared)
 
     def _scan(self, file: File) -> Scan:
-        footer, _ = self._footer(file)
+        # Just the footer: pyarrow would read 64 KiB, which is all of a small file.
+        end = self._storage.read(file, max(file.size - 8, 0))
+        offset = file.size - 8 - int.from_bytes(end[:4], "little")
+        if end[4:] != _MAGIC or offset < 0:
+            raise damaged(file, _KIND, "it does not end in a footer that can be read")
+        data = self._storage.read(file, offset, file.size - 8)
+        with _naming(file):
+            footer = _metadata(data)
+            schema = plain_schema(footer.schema.to_arrow_schema()).serialize().to_pybytes()
         blocks = []
         for number in range(footer.num_row_groups):
             group = footer.row_group(number)
@@ -64,15 +71,22 @@ class ParquetSource(BlockSource):
                 if not 0 <= start <= stop <= file.size:
                     raise damaged(file, _KIND, f"row group {number} lies outside it")
                 blocks.append((group.num_rows, start, stop, number))
-        with _naming(file):
-            schema = plain_schema(footer.schema.to_arrow_schema())
-        return Scan.of(blocks, schema.serialize().to_pybytes() if blocks else b"")
+        if not blocks:
+            return Scan.of()
+        head, bounds, tail = cut(data)
+        detail = _Detail(schema, head, tail, (np.array(bounds) + offset).astype("<i8").tobytes())
+        return Scan.of(blocks, msgspec.msgpack.encode(detail))
 
     def _adopt(self, details: list[bytes]) -> None:
+        self._details: dict[File, _Detail] = {}
         distinct: dict[bytes, File] = {}
-        for detail, file in zip(details, self._files, strict=True):
-            distinct.setdefault(detail, file)
-        schemas = {f: pa.ipc.read_schema(pa.py_buffer(raw)) for raw, f in distinct.items() if raw}
+        shared: dict[bytes, bytes] = {}  # files of one writer mostly repeat each other
+        for raw, file in zip(details, self._files, strict=True):
+            if raw:
+                parts = msgspec.msgpack.decode(raw)
+                detail = self._details[file] = _Detail(*map(shared.setdefault, parts, parts))
+                distinct.setdefault(detail.schema, file)
+        schemas = {file: pa.ipc.read_schema(pa.py_buffer(raw)) for raw, file in distinct.items()}
         types = common_types(schemas, self._wanted)
         self._names = list(types)
         self._narrowed = any(len(schema) > len(types) for schema in schemas.values())
@@ -82,53 +96,49 @@ class ParquetSource(BlockSource):
         fields = [
             (str(at), kind.to_pandas_dtype()) for at, kind in enumerate(self._numbers.values())
         ]
-        self._record = np.dtype([*fields, ("null", np.bool_, (len(fields),))])
+        self._record = np.dtype([*fields, ("null", np.bool_, (len(fields) or 1,))])
+        raw = np.dtype((np.uint8, (self._record.itemsize,)))  # copied faster than its fields are
+        self._dtypes = [raw, *[object] * (len(self._flat) + bool(self._other))]
 
-    def _footer(self, file: File) -> tuple[Any, int]:
-        """Read just the footer: pyarrow would take 64 KiB, which is all of a small file."""
-        tail = self._storage.read(file, max(file.size - 8, 0))
-        length = int.from_bytes(tail[:4], "little") + 8
-        if tail[4:] != b"PAR1" or length > file.size:
-            raise damaged(file, _KIND, "it does not end in a footer that can be read")
-        data = self._storage.read(file, file.size - length)
-        with _naming(file):
-            return pq.read_metadata(pa.BufferReader(b"PAR1" + data)), _FOOTER_GROWTH * length
-
-    def _decode(self, block: Block) -> tuple[Any, int]:
+    def _decode(self, block: Block) -> Decoded:
         file = self._files[block.file]
-        footer = self._footers.get(block.file, lambda _: self._footer(file))
+        detail = self._details[file]
+        bounds = np.frombuffer(detail.bounds, "<i8")[block.mark : block.mark + 2].tolist()
+        footer = joined(detail.head, self._storage.read(file, *bounds), detail.tail)
         held = range(0) if self._narrowed else range(block.start, block.stop)
         stream = Stream(self._storage, file, held)
         with _naming(file, stream):
             # Arrow's own threads do not survive a fork, and may call `stream` as Python exits.
-            reader = pq.ParquetFile(stream, metadata=footer, pre_buffer=False)
-            table = reader.read_row_group(block.mark, self._names, use_threads=False)
+            reader = pq.ParquetFile(stream, metadata=_metadata(footer), pre_buffer=False)
+            table = reader.read_row_group(0, self._names, use_threads=False)
             if len(table) != block.size:
                 raise changed(file, f"a row group had {block.size} rows and has {len(table)}")
             return self._arrange(table)
 
-    def _arrange(self, table: Any) -> tuple[_Group, int]:
+    def _arrange(self, table: Any) -> Decoded:
+        """All the numbers as a record a row, then text and bytes as Python values, then the rest.
+
+        The rest stays in Arrow, as Python's lists and dicts are many times larger.
+        """
         records = np.zeros(len(table), self._record)
         for at, (name, kind) in enumerate(self._numbers.items()):
-            column, present = table[name].cast(kind), slice(None)
+            column = table[name].cast(kind)
+            present: Any = slice(None)
             if column.null_count:
                 records["null"][:, at] = column.is_null().to_numpy()
                 column, present = column.drop_null(), ~records["null"][:, at]
             records[str(at)][present] = column.to_numpy()
-        flat = [_values(table[name]) for name in self._flat]
-        other = [table[name] for name in self._other]
-        size = records.nbytes + sum(column.nbytes for column in other)
-        size += sum(sum(map(sys.getsizeof, values)) + sys.getsizeof(values) for values in flat)
-        return _Group(records.tobytes(), flat, other), size
-
-    def _pick(self, blocks: list[Any], rows: list[int]) -> list[Any]:
-        pairs, width = list(zip(blocks, rows, strict=True)), self._record.itemsize
-        columns = [[group.numbers[row * width : (row + 1) * width] for group, row in pairs]]
-        for at in range(len(self._flat)):
-            columns.append([group.flat[at][row] for group, row in pairs])
-        for at in range(len(self._other)):
-            columns.append([group.other[at][row].as_py() for group, row in pairs])
-        return list(zip(*columns, strict=True))
+        columns: Columns = [np.ndarray((len(table), self._record.itemsize), np.uint8, records)]
+        size = 0
+        for name in self._flat:
+            values, taken = _values(table[name])
+            columns.append(values)
+            size += taken
+        if self._other:
+            rest = [table[name] for name in self._other]
+            columns.append(objects([rest]).repeat(len(table)))
+            size += sum(column.nbytes for column in rest)
+        return Decoded(columns, size)
 
     def _examples(self, indices: Ints) -> list[Any]:
         columns = [_listed(column) for column in self._read(indices).values()]
@@ -140,18 +150,21 @@ class ParquetSource(BlockSource):
 
     def _read(self, indices: Ints) -> dict[str, Any]:
         """An array for each column of numbers with no null here, and a list for the others."""
-        names = [*self._flat, *self._other]
-        packed, *rest = [*zip(*self._gather(indices), strict=True)] or [()] * (1 + len(names))
-        batch: dict[str, Any] = dict(zip(names, map(list, rest), strict=True))
-        if self._numbers:
-            records = np.frombuffer(b"".join(packed), self._record)
-            for at, name in enumerate(self._numbers):
-                batch[name] = records[str(at)].copy()
-            if (nulls := records["null"]).any():
-                for name, null in zip(self._numbers, nulls.T.tolist(), strict=True):
-                    if any(null):
-                        values = zip(_listed(batch[name]), null, strict=True)
-                        batch[name] = [None if absent else value for value, absent in values]
+        packed, *rest = self._gather(indices)
+        batch = {name: column.tolist() for name, column in zip(self._flat, rest, strict=False)}
+        if self._other:
+            rows = indices - self._firsts[self._blocks_of(indices)]
+            pairs = list(zip(rest[-1], rows.tolist(), strict=True))
+            for at, name in enumerate(self._other):
+                batch[name] = [columns[at][row].as_py() for columns, row in pairs]
+        records = packed.reshape(-1).view(self._record)
+        for at, name in enumerate(self._numbers):
+            batch[name] = records[str(at)].copy()
+        if (nulls := records["null"]).any():
+            for name, null in zip(self._numbers, nulls.T.tolist(), strict=True):
+                if any(null):
+                    values = zip(_listed(batch[name]), null, strict=True)
+                    batch[name] = [None if absent else value for value, absent in values]
         return {name: batch[name] for name in self._names}
 
 
@@ -160,6 +173,11 @@ def _column_names(columns: Any) -> list[str]:
     if not names or not all(isinstance(name, str) for name in names):
         raise SamplerError(f'columns={brief(columns)} is not a list of names: pass one like ["x"]')
     return names
+
+
+def _metadata(footer: bytes) -> Any:
+    whole = _MAGIC + footer + len(footer).to_bytes(4, "little") + _MAGIC
+    return pq.read_metadata(pa.BufferReader(whole))
 
 
 def _span(chunk: Any) -> tuple[int, int]:
@@ -173,12 +191,14 @@ def _is_number(kind: Any) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_())
 
 
-def _values(column: Any) -> list[Any]:
-    """Before pyarrow 25, `to_pylist` makes an Arrow scalar of each value on the way."""
+def _values(column: Any) -> tuple[NDArray[np.object_], int]:
+    """Text or bytes as Python objects, and the memory that they take."""
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
-    values: list[Any] = column.to_pylist()
-    return values
+    values = column.to_numpy()
+    present = (values[column.is_valid().to_numpy()] if column.null_count else values).tolist()
+    kind: Any = type(present[0]) if present else str
+    return values, sum(map(kind.__sizeof__, present)) + _ROUNDING * len(present)
 
 
 def _listed(column: Any) -> list[Any]:

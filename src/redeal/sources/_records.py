@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from redeal.layout import ceil_div
 from redeal.randomness import Ints
 from redeal.sources._blocks import Block, BlockSource
+from redeal.sources._cache import Decoded
 from redeal.sources._index import Scan
 from redeal.sources._source import BLOCK_BYTES
 from redeal.sources._storage import mapped
@@ -46,31 +47,27 @@ class Rows:
 class RecordSource(BlockSource):
     """A format's `_adopt` passes each file's rows to `_set_rows`."""
 
-    _has_index = True
+    _scans_quickly = True
 
     def _set_rows(self, rows: list[Rows], shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self._rows, self._shape = rows, shape
         self._dtype = dtype.newbyteorder("=")  # torch takes no other byte order
+        self._dtypes = [np.dtype((self._dtype, shape))]
         counts = np.array([each.count for each in rows], dtype=np.int64)
         self._file_firsts = np.cumsum(counts) - counts
         self._reads_blocks = self._remote  # processes share mapped pages
 
-    def _decode(self, block: Block) -> tuple[Any, int]:
+    def _decode(self, block: Block) -> Decoded:
         data = self._storage.read(self._files[block.file], block.start, block.stop)
-        return self._rows[block.file].view(data, block.size, 0), len(data)
-
-    def _pick(self, blocks: list[Any], rows: list[int]) -> list[Any]:
-        return [block[row : row + 1].copy() for block, row in zip(blocks, rows, strict=True)]
+        return Decoded([self._rows[block.file].view(data, block.size, 0)])
 
     def _examples(self, indices: Ints) -> list[Any]:
         return list(self._columns(indices))
 
     def _columns(self, indices: Ints) -> Any:
-        batch = np.empty((len(indices), *self._shape), self._dtype)
-        if not len(indices):
-            return batch
         if self._remote:
-            return np.concatenate(self._gather(indices), out=batch)
+            return self._gather(indices)[0]
+        batch = np.empty((len(indices), *self._shape), self._dtype)
         owners = self._file_firsts.searchsorted(indices, side="right") - 1
         own = indices - self._file_firsts[owners]
         for number in set(owners.tolist()):

@@ -8,10 +8,12 @@ from typing import Any, BinaryIO
 
 from redeal.errors import check_int
 from redeal.sources._blocks import Block, BlockSource
+from redeal.sources._cache import Decoded
 from redeal.sources._compression import compression, contents
 from redeal.sources._index import Scan
 from redeal.sources._source import MAX_EXAMPLE_BYTES
 from redeal.sources._storage import File, Storage, changed
+from redeal.sources._threads import UNPACKING_THREADS
 
 
 class ScannedSource(BlockSource):
@@ -25,14 +27,15 @@ class ScannedSource(BlockSource):
         **shared: Any,
     ) -> None:
         self._limit = check_int("max_example_bytes", max_example_bytes, 1)
-        super().__init__(files, storage, limit=self._limit, **shared)
+        threads = UNPACKING_THREADS if any(map(compression, files)) else 1
+        super().__init__(files, storage, limit=self._limit, local_threads=threads, **shared)
 
     def _runs(self, stream: BinaryIO, file: File) -> Iterator[tuple[int, int, int, int]]:
         """The rows of `Scan.blocks` for a file's plain bytes."""
         raise NotImplementedError
 
-    def _parse(self, stream: BinaryIO, file: File, mark: int) -> tuple[Any, int]:
-        """A block's examples as something with a length, and the memory that they take."""
+    def _parse(self, stream: BinaryIO, file: File, mark: int) -> Decoded:
+        """The examples of a block's plain bytes."""
         raise NotImplementedError
 
     def _scan(self, file: File) -> Scan:
@@ -42,14 +45,14 @@ class ScannedSource(BlockSource):
             runs = [(sum(run[0] for run in runs), 0, file.size, 0)]
         return Scan.of(runs)
 
-    def _decode(self, block: Block) -> tuple[Any, int]:
+    def _decode(self, block: Block) -> Decoded:
         file = self._files[block.file]
         if compression(file):
             with contents(self._storage, file) as stream:
-                examples, size = self._parse(stream, file, block.mark)
+                decoded = self._parse(stream, file, block.mark)
         else:
             data = self._storage.read(file, block.start, block.stop)
-            examples, size = self._parse(io.BytesIO(data), file, block.mark)
-        if len(examples) != block.size:
-            raise changed(file, f"a block had {block.size} examples and has {len(examples)}")
-        return examples, size
+            decoded = self._parse(io.BytesIO(data), file, block.mark)
+        if (count := len(decoded.columns[0])) != block.size:
+            raise changed(file, f"a block had {block.size} examples and has {count}")
+        return decoded

@@ -37,7 +37,9 @@ class Source:
     def __getitem__(self, index: int) -> Any:
         """One example. A negative index counts from the end."""
         index = operator.index(index)
-        return self.__getitems__([index + len(self) if -len(self) <= index < 0 else index])[0]
+        if not -self._length <= index < self._length:
+            raise self._outside(index)
+        return self._examples(np.array([index % self._length], dtype=np.int64))[0]
 
     def __getitems__(self, indices: ArrayLike) -> list[Any]:
         """The examples at `indices`, in a list."""
@@ -77,9 +79,11 @@ class Source:
         if array.ndim != 1 or (len(array) and array.dtype.kind not in "iu"):
             raise SamplerError(f"indices={brief(indices)} is not a flat list of integers")
         if len(array) and (array.min() < 0 or array.max() >= self._length):
-            outside = array[(array < 0) | (array >= self._length)][0]
-            raise IndexError(f"index {outside} is outside the {self._length} examples")
+            raise self._outside(array[(array < 0) | (array >= self._length)][0])
         return array.astype(np.int64, copy=False)
+
+    def _outside(self, index: int) -> IndexError:
+        return IndexError(f"index {index} is outside the {self._length} examples")
 
 
 def too_long(what: str, limit: int) -> SamplerError:

@@ -12,13 +12,18 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from redeal.errors import SamplerError, brief
+from redeal.randomness import Ints
+from redeal.sources._cache import Decoded, objects
 from redeal.sources._scanned import ScannedSource
 from redeal.sources._source import BLOCK_BYTES, too_long
 from redeal.sources._storage import File, damaged
 
 _RECORD = 512
 _ZEROS = bytes(_RECORD)
-_REGULAR, _LONG_NAME, _PAX, _SPARSE, _BODILESS = b"0\x007", b"L", b"xX", b"S", b"123456"
+# The type flags of a header.
+_REGULAR, _HARD_LINK, _SPARSE, _BODILESS = b"0\x007", b"1", b"S", b"123456"
+_LONG_NAME, _PAX, _DESCRIPTIONS = b"L", b"xX", b"LKxXg"
+_LONGEST_DESCRIPTION = 16 * 2**20
 _MEMBER_OVERHEAD = 256  # a bytes object and its share of a dict
 _KIND = "a tar archive"
 # A key runs to the first dot of the last part. Hidden files and `__meta__` entries match nothing.
@@ -29,6 +34,7 @@ class TarSource(ScannedSource):
     """An example is a dict of `__key__` and the bytes under each extension, in lower case."""
 
     _format = "tar"
+    _dtypes = (object,)
 
     def _runs(self, stream: BinaryIO, file: File) -> Iterator[tuple[int, int, int, int]]:
         size = start = stop = 0
@@ -47,13 +53,13 @@ class TarSource(ScannedSource):
                 size, start = 0, stop
         yield size, start, stop, 0
 
-    def _parse(self, stream: BinaryIO, file: File, mark: int) -> tuple[Any, int]:
+    def _parse(self, stream: BinaryIO, file: File, mark: int) -> Decoded:
         examples = [example for example, _ in self._read(stream, file, whole=False)]
         values = [len(value) for example in examples for value in example.values()]
-        return examples, sum(values) + _MEMBER_OVERHEAD * len(values)
+        return Decoded([objects(examples)], sum(values) + _MEMBER_OVERHEAD * len(values))
 
-    def _pick(self, blocks: list[Any], rows: list[int]) -> list[Any]:
-        return [block[row].copy() for block, row in zip(blocks, rows, strict=True)]
+    def _examples(self, indices: Ints) -> list[Any]:
+        return list(map(dict.copy, self._gather(indices)[0]))
 
     def _read(
         self, stream: BinaryIO, file: File, whole: bool
@@ -88,11 +94,11 @@ def _members(
             continue
         try:
             size, kind = _size(header), header[156]
-            if kind not in _PAX and kind not in _LONG_NAME:
+            if not (describes := kind in _DESCRIPTIONS):
                 size = 0 if kind in _BODILESS else int(extended.get(b"size", size))
-            if size < 0:
+            if size < 0 or (describes and size > _LONGEST_DESCRIPTION):
                 raise ValueError
-            if size > limit:
+            if size > limit and not describes:
                 raise too_long(f"{file}, member {_name(header, extended)!r},", limit)
             body, padding = stream.read(size), -size % _RECORD
             if len(body) + len(stream.read(padding)) < size + padding:
@@ -106,13 +112,18 @@ def _members(
         at += size + padding
         if kind in _LONG_NAME:
             extended[b"path"] = body.rstrip(b"\0")
-        elif kind not in _PAX:
+        elif not describes:
+            name = _name(header, extended)
             if kind in _SPARSE or b"GNU.sparse.name" in extended or b"GNU.sparse.size" in extended:
                 raise SamplerError(f"{file} has a sparse member: make it again without --sparse")
+            if kind in _HARD_LINK:
+                raise SamplerError(
+                    f"{file} has {name!r} as a link to another member, not as its bytes: "
+                    "make it again with `tar --hard-dereference`"
+                )
             if kind in _REGULAR:
-                yield _name(header, extended), body, at
-            if kind != ord("K"):  # a link's long target, which also comes before its member
-                extended = {}
+                yield name, body, at
+            extended = {}
     if whole and not ended:
         raise damaged(file, _KIND, "it lacks the zeros that end one")
 

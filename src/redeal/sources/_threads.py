@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-LOCAL_THREADS = 4  # a disk is quick: these share the decompressing
 REMOTE_THREADS = 16  # these wait on the network
+UNPACKING_THREADS = 4  # these decompress; for other work on a local disk, threads cost time
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")

@@ -1,0 +1,244 @@
+"""`redeal.open` with a block shuffle, beside Hugging Face `datasets`, WebDataset and pyarrow.
+
+Each format gets about 0.6 GB of data, in 32 shards and more than 512 blocks: rows of an id, a
+label, a score and 1 kB of words, which follow Zipf's law as prose does, or tar examples of a label
+and 8 kB of noise. The files are in the page cache, and every index is built before the clock
+starts. A timed run opens the files and reads a whole epoch in batches of 256, in one process.
+
+- Ours has a cache of 256 MiB, and a peer's shuffle buffer holds as many examples as that does.
+- `datasets` is timed example by example, as a torch `DataLoader` drives it, and through its own
+  `iter(256)`, in the faster of its default and Arrow formats. The pause that it makes at the end of
+  a Parquet epoch is turned off.
+- pyarrow reads in order. It and the Arrow format give the same columns as ours: NumPy for numbers,
+  a list for text. A second row has no compression, which leaves pyarrow almost nothing to do.
+- Bytes are counted where they are read, in each rank and each of its workers, opening included.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import tarfile
+import tempfile
+from collections import deque
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from torch.utils.data import get_worker_info
+
+import redeal
+import redeal.torch
+from benchmarks.measure import MIB, Row, best_seconds
+
+BATCH = 256
+CACHE = 256 * MIB
+SHARDS = 32
+ROWS, GROUP_ROWS = 18_000, 1_000  # in a shard, and in a row group
+MEMBERS, IMAGE_BYTES = 2_000, 8_000
+NAMES = {"parquet": "Parquet", "jsonl": "JSON Lines", "tar": "tar"}
+
+
+def generate(root: Path) -> None:
+    rng = np.random.default_rng(0)
+    letters = np.frombuffer(b"abcdefghijklmnopqrstuvwxyz", "S1")
+    vocabulary = [b"".join(rng.choice(letters, n)).decode() for n in rng.integers(2, 10, 20_000)]
+    words = np.array(vocabulary, dtype=object)
+    often = 1 / np.arange(1, len(words) + 1)
+    words = rng.choice(words, 2**20, p=often / often.sum())
+    for name in (*NAMES, "uncompressed"):
+        (root / name).mkdir()
+    for shard in range(SHARDS):
+        drawn = words[rng.integers(0, len(words), (ROWS, 155))].tolist()
+        columns = {
+            "id": np.arange(ROWS) + shard * ROWS,
+            "label": rng.integers(0, 1000, ROWS),
+            "score": rng.random(ROWS),
+            "text": list(map(" ".join, drawn)),
+        }
+        table = pa.table(columns)
+        for name, codec in (("parquet", "snappy"), ("uncompressed", "none")):
+            path = root / f"{name}/{shard:02}.parquet"
+            pq.write_table(table, path, row_group_size=GROUP_ROWS, compression=codec)
+        lines = msgspec.json.Encoder().encode_lines(table.to_pylist())
+        (root / f"jsonl/{shard:02}.jsonl").write_bytes(lines)
+        with tarfile.open(root / f"tar/{shard:02}.tar", "w") as archive:
+            for key in range(shard * MEMBERS, (shard + 1) * MEMBERS):
+                for field, body in (("cls", b"%d" % (key % 1000)), ("jpg", rng.bytes(IMAGE_BYTES))):
+                    member = tarfile.TarInfo(f"{key:07}.{field}")
+                    member.size = len(body)
+                    archive.addfile(member, io.BytesIO(body))
+
+
+def files(folder: Path) -> list[str]:
+    return sorted(map(str, folder.iterdir()))
+
+
+def stored(folder: Path) -> int:
+    return sum(map(os.path.getsize, files(folder)))
+
+
+def shuffled(folder: Path, make: Any = redeal.Loader, **keywords: Any) -> tuple[Any, Any]:
+    source = redeal.open(folder, cache_bytes=CACHE, index_dir=folder.parent / "index")
+    sampler = redeal.BlockShuffleSampler.for_source(source, BATCH)
+    return source, make(source, global_batch_size=BATCH, sampler=sampler, **keywords)
+
+
+def drain(batches: Iterable[Any]) -> None:
+    deque(batches, maxlen=0)
+
+
+def ours(folder: Path) -> None:
+    drain(shuffled(folder)[1])
+
+
+def start_counting(worker: int) -> None:
+    get_worker_info().dataset._storage.bytes_read = 0
+
+
+def report_count(examples: list[Any]) -> tuple[int, int]:
+    worker = get_worker_info()
+    return worker.id, worker.dataset._bytes_read
+
+
+def epoch_reads(folder: Path, ranks: int, workers: int) -> float:
+    """The bytes that all ranks read, over the bytes stored. A `collate_fn` puts workers to use."""
+    busy = {"num_workers": workers, "collate_fn": report_count, "worker_init_fn": start_counting}
+    total = 0
+    for rank in range(ranks):
+        place = {"rank": rank, "world_size": ranks}
+        source, loader = shuffled(
+            folder, redeal.torch.DataLoader, **place, **busy if workers else {}
+        )
+        if workers:
+            total += sum(dict(iter(loader)).values())
+        else:
+            drain(loader)
+        total += source._bytes_read
+    return total / stored(folder)
+
+
+def reads(root: Path) -> Iterator[Row]:
+    for worlds, limit in (((1, 2, 4, 8), 1.15), ((3, 5), 2.0)):
+        for name, workers in [*((name, 0) for name in NAMES), ("parquet", 4), ("tar", 4)]:
+            ratios = [epoch_reads(root / name, ranks, workers) for ranks in worlds]
+            yield Row(
+                f"Bytes read in an epoch of {NAMES[name]} over bytes stored, {workers} workers, "
+                f"the most at {', '.join(map(str, worlds))} ranks",
+                max(ratios),
+                "x",
+                ", ".join(f"{ratio:.3f}" for ratio in ratios),
+                at_most=limit,
+            )
+
+
+def buffer_size(folder: Path) -> int:
+    """How many examples our cache holds when it is full."""
+    source, _ = shuffled(folder)
+    source[0]
+    return int(CACHE * source.block_sizes[0] // source._cache.held)
+
+
+def columns_of(batch: Any) -> list[Any]:
+    *numbers, text = (column.to_numpy(zero_copy_only=False) for column in batch.columns)
+    return [*numbers, text.tolist()]
+
+
+def hugging_face(folder: Path, buffer: int, way: str) -> None:
+    import datasets
+
+    datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
+    builder = "json" if folder.name == "jsonl" else folder.name
+    stream = datasets.load_dataset(builder, data_files=files(folder), split="train", streaming=True)
+    stream = stream.shuffle(seed=0, buffer_size=buffer)
+    if way == "arrow":
+        drain(map(columns_of, stream.with_format("arrow").iter(BATCH)))
+    else:
+        drain(stream if way == "examples" else stream.iter(BATCH))
+
+
+def web_dataset(folder: Path, buffer: int) -> None:
+    import webdataset
+
+    stream = webdataset.WebDataset(files(folder), shardshuffle=SHARDS, seed=0)
+    drain(stream.shuffle(buffer).batched(BATCH, collation_fn=None))
+
+
+def in_order(folder: Path) -> None:
+    for path in files(folder):
+        drain(map(columns_of, pq.ParquetFile(path).iter_batches(BATCH)))
+
+
+def versus(work: str, folder: Path, mine: float, theirs: float, target: float) -> Row:
+    count = len(shuffled(folder)[0])
+    detail = f"{count / mine:,.0f} against {count / theirs:,.0f} examples a second"
+    return Row(work, theirs / mine, "x", detail, at_least=target)
+
+
+def against_pyarrow(root: Path) -> Iterator[Row]:
+    for name, words in (("parquet", "Snappy"), ("uncompressed", "no compression")):
+        folder = root / name
+        times = best_seconds(partial(ours, folder), partial(in_order, folder), repeat=5)
+        yield versus(f"Shuffled Parquet against pyarrow in order, {words}", folder, *times, 0.5)
+
+
+def against_streaming(root: Path) -> Iterator[Row]:
+    for name, target in (("parquet", 5), ("jsonl", 2)):
+        folder, buffer = root / name, buffer_size(root / name)
+        peers = (
+            partial(hugging_face, folder, buffer, way) for way in ("examples", "lists", "arrow")
+        )
+        mine, singly, *batched = best_seconds(partial(ours, folder), *peers, repeat=2)
+        work = f"Shuffled {NAMES[name]} against `datasets` streaming"
+        yield versus(f"{work}, by example", folder, mine, singly, target)
+        yield versus(f"{work}, by batch", folder, mine, min(batched), target)
+    folder = root / "tar"
+    times = best_seconds(partial(ours, folder), partial(web_dataset, folder, buffer_size(folder)))
+    yield versus("Shuffled tar against WebDataset", folder, *times, 2)
+
+
+def resume(root: Path) -> Row:
+    """What a resume reads beyond the unread examples can only be blocks that were half read."""
+    source, loader = shuffled(root / "parquet")
+    position = len(source) * 9 // 10 // BATCH * BATCH
+    loader.seek(0, position)
+    opened, blocks = source._bytes_read, len(source.block_sizes)
+    drain(loader)
+    read = (source._bytes_read - opened) / float(source._block_bytes.mean())
+    left, window = blocks * (1 - position / len(source)), loader.sampler._window
+    detail = f"{read:.0f} of {blocks} blocks read for {left:.0f} unread; the window is {window}"
+    work = "Read again by a resume at 90%, in windows a lane"
+    return Row(work, (read - left) / window, "", detail, at_most=1)
+
+
+def mixing(root: Path) -> Row:
+    (folder := root / "small").mkdir()
+    for shard in range(100):
+        pq.write_table(pa.table({"shard": [shard] * 100}), folder / f"{shard:02}.parquet")
+    source = redeal.open(folder)
+
+    def distinct(sampler: Any) -> float:
+        loader = redeal.Loader(source, global_batch_size=64, sampler=sampler, tail="drop")
+        return float(np.mean([len(set(batch["shard"])) for batch in loader]))
+
+    work = "Distinct shards in a batch of 64, from 100 shards of 100"
+    blockwise = distinct(redeal.BlockShuffleSampler.for_source(source, 64))
+    return Row(work, blockwise, "", f"a full shuffle gives {distinct(None):.1f}", at_least=40)
+
+
+def rows() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", HF_HOME=f"{folder}/hub")
+        generate(root := Path(folder))
+        for name in NAMES:
+            shuffled(root / name)
+        yield from reads(root)
+        yield from against_streaming(root)
+        yield from against_pyarrow(root)
+        yield resume(root)
+        yield mixing(root)

@@ -1,0 +1,126 @@
+import json
+import math
+import tracemalloc
+
+import pytest
+import zstandard
+
+import redeal
+from tests.sources.corpus import PACKERS, save
+
+EXAMPLES = [{"text": "caf\u00e9 \u2028 \x85"}, {"text": " 007 ", "more": [1, None]}, {"n": 2**70}]
+LINES = [json.dumps(example, ensure_ascii=False).encode() for example in EXAMPLES]
+BOM = b"\xef\xbb\xbf"
+SAVED = {
+    "clean": b"\n".join(LINES) + b"\n",
+    "no final newline": b"\n".join(LINES),
+    "crlf": b"\r\n".join(LINES) + b"\r\n",
+    "cr": b"\r".join(LINES),
+    "bom": BOM + b"\n".join(LINES),
+    "bom on a blank line": BOM + b"\r\n" + b"\n".join(LINES),
+    "files with a bom joined": b"".join(BOM + line + b"\n" for line in LINES),
+    "blank lines": b"\n\n" + b"\n \t\n\r\n".join(LINES) + b"\n\n",
+}
+
+
+@pytest.mark.parametrize("packing", ["", ".gz", ".ZST", ".bz2", ".xz"])
+@pytest.mark.parametrize("form", SAVED)
+def test_ordinary_files_read_like_clean_ones(tmp_path, form, packing):
+    path = save(tmp_path / f"a.JSONL{packing}", SAVED[form])
+    assert list(redeal.open(path)) == EXAMPLES
+    assert list(redeal.open(path, format="text")) == [line.decode() for line in LINES]
+
+
+def test_text_keeps_its_blanks_and_stays_text(tmp_path):
+    source = redeal.open(save(tmp_path / "a.txt", b"  007\t\n1.0\nnull"))
+    assert source.read_batch([0, 1, 2]) == ["  007\t", "1.0", "null"]
+
+
+def test_what_pythons_json_writes_is_read(tmp_path):
+    line = json.dumps({"loss": math.nan, "top": math.inf, "half": "\ud83d"})
+    example = redeal.open(save(tmp_path / "a.jsonl", line.encode()))[0]
+    assert math.isnan(example["loss"]) and (example["top"], example["half"]) == (math.inf, "\ud83d")
+
+
+def test_nulls_and_missing_keys_stay_none_in_a_batch(tmp_path):
+    path = save(tmp_path / "a.jsonl", b'{"a": 1, "b": 1.5}\n{"a": null}')
+    assert redeal.open(path).read_batch([0, 1]) == {"a": [1, None], "b": [1.5, None]}
+
+
+@pytest.mark.parametrize("ending", [b"\n", b"\r\n"])
+def test_a_block_ends_with_the_line_that_reaches_a_mebibyte(tmp_path, ending):
+    lines = [b"%0*d" % (1000 - len(ending), n) for n in range(2500)]
+    source = redeal.open(save(tmp_path / "a.txt", ending.join(lines)))
+    assert source.block_sizes.tolist() == [1049, 1049, 402]
+    assert source.read_batch(range(2500)) == [line.decode() for line in lines]
+    assert redeal.open(save(tmp_path / "a.txt.gz", ending.join(lines))).block_sizes == [2500]
+
+
+def test_a_crlf_across_a_blocks_end_is_one_ending(tmp_path):
+    source = redeal.open(save(tmp_path / "a.jsonl", b'"' + b"x" * (2**20 - 3) + b'"\r\n{oops'))
+    with pytest.raises(redeal.SamplerError, match="line 2,"):
+        source[1]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
+@pytest.mark.parametrize("bad", [b'{"a": 1', b'"caf\xe9"', b"[" * 100_000, b"1 2"], ids=len)
+def test_a_bad_line_is_named_and_spoils_no_other(tmp_path, name, bad):
+    good = b'"%s"\n\n' % (b"x" * 1000)
+    source = redeal.open(save(tmp_path / name, good * 1500 + bad + b"\n7"))
+    with pytest.raises(redeal.SamplerError, match=rf"{name}, line 3001, is not (JSON|UTF-8)"):
+        source.read_batch([0, 1500])
+    assert source[1501] == 7
+
+
+def test_a_bad_line_can_be_masked(tmp_path):
+    source = redeal.open(save(tmp_path / "a.jsonl", b"1\noops\n3"))
+    loader = redeal.Loader(source, global_batch_size=3, shuffle=False, on_error="mask")
+    with pytest.warns(UserWarning, match="line 2"):
+        assert loader.peek().valid.tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_wide_encodings_are_refused_at_once(tmp_path, encoding):
+    with pytest.raises(redeal.SamplerError, match=r"a\.txt, line 1, .*save the file as UTF-8"):
+        redeal.open(save(tmp_path / "a.txt", "one\ntwo\n".encode(encoding)))
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_document_is_not_taken_for_json_lines(tmp_path, indent):
+    assert list(redeal.open(save(tmp_path / "a.json.gz", SAVED["clean"]))) == EXAMPLES
+    with pytest.raises(redeal.SamplerError, match="starts a JSON document"):
+        redeal.open(save(tmp_path / "b.json", json.dumps(EXAMPLES, indent=indent).encode()))
+
+
+@pytest.mark.parametrize("packing", [".gz", ".zst", ".bz2", ".xz"])
+def test_compressed_files_may_be_joined_but_not_cut_or_misnamed(tmp_path, packing):
+    packed = PACKERS[packing](b"\n".join(b"%d" % n for n in range(5000)) + b"\n")
+    path = tmp_path / f"a.jsonl{packing}"
+    path.write_bytes(packed * 2)
+    assert redeal.open(path).read_batch(range(10_000)).tolist() == [*range(5000)] * 2
+    for content in (packed[:-2], packed[: len(packed) // 2], b"1\n2\n"):
+        path.write_bytes(content)
+        with pytest.raises(redeal.SamplerError, match=f"{path.name} is cut short"):
+            redeal.open(path)
+
+
+@pytest.mark.parametrize("limit", [10, 2**20 + 10])
+def test_the_limit_is_on_a_lines_own_bytes(tmp_path, limit):
+    path = save(tmp_path / "a.txt", BOM + b"a\r\n\r\n" + b"x" * limit + b"\r\nb")
+    assert len(redeal.open(path, max_example_bytes=limit)) == 3
+    with pytest.raises(redeal.SamplerError, match=f"line 3, is longer than .*={limit - 1}"):
+        redeal.open(path, max_example_bytes=limit - 1)
+
+
+def test_an_endless_line_is_refused_without_being_unpacked(tmp_path):
+    path = tmp_path / "a.txt.zst"
+    path.write_bytes(zstandard.compress(b"a\n") + zstandard.compress(b"x" * 2**24) * 4096)  # 64 GiB
+    tracemalloc.start()
+    try:
+        with pytest.raises(redeal.SamplerError, match="line 2, is longer"):
+            redeal.open(path, max_example_bytes=2**21)
+        assert tracemalloc.get_traced_memory()[1] < 2**25
+    finally:
+        tracemalloc.stop()
+    with pytest.raises(redeal.SamplerError, match="max_example_bytes=268435456"):
+        redeal.open(path)
