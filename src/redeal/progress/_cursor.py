@@ -63,6 +63,10 @@ class Cursor:
     def uncommitted(self) -> int:
         return len(self._uncommitted)
 
+    def commit_by_hand(self) -> None:
+        """Turn `auto_commit` off, for a trainer that knows when a step has been applied."""
+        self._auto_commit = False
+
     def begin_pass(self) -> bool:
         """Whether the pass that starts now has any step."""
         if self._restart:

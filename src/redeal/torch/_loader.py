@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
@@ -18,7 +18,11 @@ from redeal.loader._loader import Feed, Loader
 from redeal.loader._plan import Share
 from redeal.randomness import derive_key
 from redeal.sources._collate import like
+from redeal.torch._ranks import check_ranks, data_rank
 from redeal.torch._workers import Workers
+
+if TYPE_CHECKING:
+    from torch.distributed import DeviceMesh, ProcessGroup
 
 _REPLACED = {
     "batch_size": "pass global_batch_size=, the batch over all ranks",
@@ -34,6 +38,9 @@ class DataLoader(Loader):
     `DataLoader`, because frameworks shard those a second time.
 
     Args:
+        group: The data-parallel process group, or a `DeviceMesh` of only the data dimensions, as
+            in `mesh["dp"]`. It stands for `rank` and `world_size`, so that tensor- and
+            pipeline-parallel peers get the same batch.
         seed_globals: Seed the global `torch`, `numpy` and `random` generators for each example
             from the seed, epoch and position, and for each share before `collate_fn` or a read of
             a whole batch. Augmentation written for torch is then the same on every layout and
@@ -47,6 +54,9 @@ class DataLoader(Loader):
         >>> list(loader)
         [tensor([0, 1, 2, 3]), tensor([4, 5])]
     """
+
+    batch_sampler = None
+    """Always None. Lightning reads it on any loader that has a `sampler`."""
 
     def __init__(
         self,
@@ -67,6 +77,7 @@ class DataLoader(Loader):
         auto_commit: bool = True,
         restart: bool = False,
         on_error: Literal["raise", "mask"] = "raise",
+        group: ProcessGroup | DeviceMesh | None = None,
         seed_globals: bool = True,
         **options: Any,
     ) -> None:
@@ -84,6 +95,13 @@ class DataLoader(Loader):
             )
         if (factor := options.pop("prefetch_factor", None)) is not None:
             prefetch = check_int("prefetch_factor", factor, 1)
+        if group is not None:
+            if (rank, world_size) != (None, None):
+                raise SamplerError(
+                    f"rank={rank} and world_size={world_size} cannot go with group=, which "
+                    "decides both: leave them out"
+                )
+            rank, world_size = data_rank(group)
         super().__init__(
             dataset,
             global_batch_size=global_batch_size,
@@ -109,6 +127,21 @@ class DataLoader(Loader):
             seeds_globals=check_flag("seed_globals", seed_globals),
         )
         self._workers = Workers(self._job, self._num_workers, self._prefetch, options)
+
+    def check_ranks(self, group: ProcessGroup | None = None) -> None:
+        """Check in one collective that all processes deal out the same order from the same place.
+
+        It compares the dataset's length and `source_id` (without one, a few rows of arrays and a
+        `Subset`'s indices), the seed, sampler, position, global batch size, tail and world size,
+        and that every share is taken. Call it on every process, after loading any state.
+
+        Args:
+            group: The processes that call it, if not all do. It must cover every data rank.
+
+        Raises:
+            SamplerError: On every process, naming the rank that differs from most.
+        """
+        check_ranks(self, group)
 
     def _feed(self, shares: Iterator[Share]) -> Feed:
         at = self._cursor.next

@@ -1,0 +1,113 @@
+"""`redeal.DistributedSampler` as a subclass of torch's, with passes that torchdata can resume."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from operator import length_hint
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+from torch.utils import data
+
+from redeal.errors import MAX_SIZE, StateError
+from redeal.progress._encoding import decode_state
+from redeal.randomness import CHUNK
+from redeal.samplers import _distributed
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_SIZE)]
+
+
+class DistributedSampler(_distributed.DistributedSampler, data.DistributedSampler[int]):  # type: ignore[misc]
+    """`redeal.DistributedSampler`, with the same arguments, as a real subclass of torch's.
+
+    Lightning therefore does not shard it again. Under torchdata's `StatefulDataLoader` it resumes
+    on the same world size, in the saved epoch, without going through the indices before. A later
+    epoch that `set_epoch` asked for starts at its top, and an earlier one is an error.
+
+    Example:
+        >>> sampler = DistributedSampler(range(10), num_replicas=2, rank=1, shuffle=False)
+        >>> list(data.DataLoader(range(10), batch_size=3, sampler=sampler))
+        [tensor([1, 3, 5]), tensor([7, 9])]
+    """
+
+    def __init__(self, dataset: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(dataset, *args, **kwargs)
+        self.dataset = dataset
+
+    def __iter__(self) -> Iterator[int]:
+        """The indices of the epoch last set, as an iterator that has a state."""
+        place = _Place(self)
+        indices: Any = _Pass.from_iterable(place.chunks())
+        indices.state_dict, indices.load_state_dict = place.save, place.load
+        return indices  # type: ignore[no-any-return]
+
+
+class _Pass(chain[int]):
+    """A chain that can hold attributes. No Python code runs for each index."""
+
+
+class _PassState(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    version: int
+    kind: Literal["distributed_sampler"]
+    epoch: _Count
+    consumed: _Count
+    sampler: str
+
+
+class _Place:
+    """How far one pass has come. Its epoch is settled by the first index, as in torch."""
+
+    def __init__(self, sampler: DistributedSampler) -> None:
+        self._sampler = sampler
+        self._epoch: int | None = None
+        self._stop = 0
+        self._chunk: Iterator[int] = iter(())
+
+    def chunks(self) -> Iterator[Iterator[int]]:
+        sampler, size = self._sampler, 64
+        if self._epoch != sampler.epoch:
+            self._epoch, self._stop = sampler.epoch, 0
+        while (start := self._stop) < len(sampler):
+            positions = np.arange(start, min(start + size, len(sampler)), dtype=np.int64)
+            self._chunk = iter(sampler.take(positions, self._epoch).tolist())
+            self._stop, size = start + len(positions), min(8 * size, CHUNK)
+            yield self._chunk
+
+    def save(self) -> dict[str, Any]:
+        epoch = self._sampler.epoch if self._epoch is None else self._epoch
+        consumed = self._stop - length_hint(self._chunk)
+        state = _PassState(1, "distributed_sampler", epoch, consumed, self._arguments())
+        return msgspec.structs.asdict(state)
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        saved, sampler = decode_state(state, _PassState, "sampler state"), self._sampler
+        if saved.sampler != self._arguments():
+            raise StateError(
+                f"the state is of a sampler with {saved.sampler}, and this one has "
+                f"{self._arguments()}: keep them the same. To resume on another world size, "
+                "use redeal.torch.DataLoader"
+            )
+        if saved.consumed > len(sampler):
+            raise StateError(
+                f"the sampler state is damaged: consumed={saved.consumed} is past the "
+                f"{len(sampler)} indices of an epoch. Load an earlier checkpoint"
+            )
+        # Torchdata loads when a pass starts, which is after the loop's `set_epoch`.
+        if sampler._epoch is not None and sampler.epoch < saved.epoch:
+            raise StateError(
+                f"set_epoch({sampler.epoch}) would go back from the state's epoch {saved.epoch}: "
+                f"start the loop at epoch {saved.epoch}"
+            )
+        sampler.set_epoch(max(sampler.epoch, saved.epoch))
+        self._epoch, self._stop = saved.epoch, saved.consumed
+
+    def _arguments(self) -> str:
+        """All but the rank, since some frameworks give rank 0's state to every rank."""
+        sampler = self._sampler
+        return (
+            f"size={sampler.dataset_size}, num_replicas={sampler.num_replicas}, "
+            f"shuffle={sampler.shuffle}, seed={sampler.seed}, drop_last={sampler.drop_last}, "
+            f"split={sampler._split}, num_samples={sampler.num_samples}"
+        )

@@ -1,0 +1,10 @@
+"""Exact, elastic resuming inside the Transformers `Trainer`."""
+
+from redeal.errors import needs_extra
+
+with needs_extra("transformers"):
+    import accelerate  # noqa: F401  # Transformers itself imports without it
+
+    from redeal.transformers._trainer import Trainer, TrainerMixin
+
+__all__ = ["Trainer", "TrainerMixin"]

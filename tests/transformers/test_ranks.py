@@ -1,0 +1,213 @@
+"""The Transformers Trainer on real DDP processes, against a plain loop over whole batches."""
+
+import pytest
+import torch
+import transformers
+from torch.nn.utils import parameters_to_vector
+from torch.nn.utils.rnn import pad_sequence
+
+from redeal import SamplerError
+from redeal.transformers import Trainer
+from tests.torch import resuming
+from tests.torch.processes import die, launch
+from tests.torch.resuming import EPOCHS, MATRIX, SEED, SIZE, Layout, note
+
+RATE = 0.05
+_SMALL = {
+    "initializer_range": 0.3,
+    "vocab_size": 256,
+    "hidden_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+
+
+def model_for(kind, dropout=0.0):
+    """Llama's loss is a mean over tokens. BERT's takes `num_items_in_batch`, and ignores it."""
+    torch.manual_seed(0)
+    if kind == "llama":
+        config = transformers.LlamaConfig(**_SMALL, intermediate_size=8, attention_dropout=dropout)
+        return transformers.LlamaForCausalLM(config)
+    if kind == "gpt2":
+        none = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+        return transformers.GPT2LMHeadModel(transformers.GPT2Config(**_SMALL, **none))
+    none = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": 0.0}
+    config = transformers.BertConfig(**_SMALL, **none, intermediate_size=8, num_labels=3)
+    return transformers.BertForSequenceClassification(config)
+
+
+def examples(kind):
+    """Texts of 2 to 6 tokens, whose first is their index."""
+    texts = [[index, *range(index % 7, index % 7 + 1 + index % 5)] for index in range(SIZE)]
+    return [
+        {"input_ids": ids, "labels": ids[0] % 3 if kind == "bert" else ids, "unused": "text"}
+        for ids in texts
+    ]
+
+
+def collate(rows):
+    def padded(name, value):
+        return pad_sequence([torch.tensor(row[name]) for row in rows], True, value)
+
+    ids = padded("input_ids", -1)
+    classes = isinstance(rows[0]["labels"], int)
+    labels = torch.tensor([row["labels"] for row in rows]) if classes else padded("labels", -100)
+    return {"input_ids": ids.clamp(min=0), "attention_mask": (ids >= 0).long(), "labels": labels}
+
+
+def arguments(folder, layout=Layout(), **options):  # noqa: B008
+    defaults = {
+        "per_device_train_batch_size": layout.batch // layout.ranks // layout.accumulate,
+        "gradient_accumulation_steps": layout.accumulate,
+        "dataloader_num_workers": layout.workers,
+        "num_train_epochs": EPOCHS,
+        "seed": SEED,
+        "optim": "sgd",
+        "learning_rate": RATE,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": 0,
+        "save_steps": 1,
+        "use_cpu": True,
+        "disable_tqdm": True,
+        "ddp_find_unused_parameters": False,
+    }
+    return transformers.TrainingArguments(str(folder), **{**defaults, **options})
+
+
+class Watcher(transformers.TrainerCallback):
+    """Notes each batch whose loss gets a gradient, which a filler's does not."""
+
+    def __init__(self, folder, stop=None):
+        self.folder, self.stop = folder, stop
+
+    def on_train_begin(self, args, state, control, model, **_):
+        def watch(module, _, inputs, output):
+            indices = inputs["input_ids"][:, 0]
+            if module.training:
+                output.logits.register_hook(lambda gradient: seen(indices, gradient))
+
+        def seen(indices, gradient):
+            if gradient.any():
+                note(self.folder, state.global_step, int(state.epoch), indices)
+
+        model.register_forward_hook(watch, with_kwargs=True)
+
+    def on_save(self, args, state, control, **_):
+        if state.global_step == self.stop:
+            die()
+
+
+def trainer_for(folder, layout=Layout(), kind="llama", stop=None, make=Trainer, **options):  # noqa: B008
+    given = {"model": model_for(kind), "train_dataset": examples(kind), "data_collator": collate}
+    given.update(options.pop("given", {}))
+    return make(
+        args=arguments(folder, layout, **options), callbacks=[Watcher(folder, stop)], **given
+    )
+
+
+def weights(model):
+    return parameters_to_vector(model.parameters()).detach()
+
+
+def train(folder, layout, resume=None, **options):
+    trainer = trainer_for(folder, layout, **options)
+    trainer.train(resume and str(resume))
+    return weights(trainer.model)
+
+
+def assert_trained_on(actual, run, kind="llama"):
+    model, rows = model_for(kind), examples(kind)
+    optimizer = torch.optim.SGD(model.parameters(), lr=RATE)
+    for _, batch in run:
+        optimizer.zero_grad()
+        model(**collate([rows[index] for index in batch])).loss.backward()
+        optimizer.step()
+    torch.testing.assert_close(actual, weights(model), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "cut"),
+    [
+        pytest.param(Layout(2, 24, 3, 1), Layout(3, 36, 2, 1), 16, id="all at once"),
+        pytest.param(Layout(2, 24, 3), Layout(3, 24, 2), 4, marks=pytest.mark.matrix),
+        pytest.param(Layout(2, 24, 3), Layout(1, 24, 6), 11, marks=pytest.mark.matrix),
+        *MATRIX,
+    ],
+)
+def test_a_killed_run_resumes_exactly(tmp_path_factory, before, after, cut):
+    run, final = resuming.assert_exact(train, tmp_path_factory, before, after, cut)
+    assert_trained_on(final, run)
+
+
+@pytest.mark.matrix
+def test_the_stock_trainer_loses_examples_in_the_same_harness(tmp_path_factory):
+    layouts = Layout(2), Layout(3, 36)
+    run, _ = resuming.play(train, tmp_path_factory, *layouts, 4, make=transformers.Trainer)
+    assert resuming.damage(run)[0] > 20
+
+
+def summed_loss(outputs, labels, num_items_in_batch):
+    loss = torch.nn.functional.cross_entropy(outputs.logits, labels, reduction="sum")
+    return loss / num_items_in_batch
+
+
+class OwnLoss(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        labels = inputs.pop("labels")
+        return torch.nn.functional.cross_entropy(model(**inputs).logits, labels)
+
+
+LOSSES = {
+    "bert": {"kind": "bert"},
+    "gpt2": {"kind": "gpt2"},
+    "function": {"kind": "bert", "given": {"compute_loss_func": summed_loss}},
+    "subclass": {"kind": "bert", "make": OwnLoss},
+}
+
+
+def train_each_way(folder):
+    layout = Layout(2, 120, 4)  # the third step has one example, so rank 1 has only a filler
+    options = {"save_strategy": "no", "num_train_epochs": 1}
+    return {name: train(folder, layout, **options, **way) for name, way in LOSSES.items()}
+
+
+def test_every_kind_of_loss_is_the_mean_over_the_global_batch(tmp_path):
+    for name, final in launch(2, train_each_way, tmp_path)[0].items():
+        assert_trained_on(final, resuming.expected(120)[:3], LOSSES[name]["kind"])
+
+
+def first_draw(folder, layout, resume=None):
+    class Drawing(transformers.TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            draws.append(torch.rand(()).item())
+
+    draws, trainer = [], trainer_for(folder, layout, max_steps=4)
+    trainer.add_callback(Drawing)
+    trainer.train(resume and str(resume))
+    return draws
+
+
+@pytest.mark.matrix
+def test_random_state_goes_on_for_the_same_ranks_and_is_fresh_for_others(tmp_path):
+    def resumed(ranks):
+        return launch(ranks, first_draw, tmp_path / "b", Layout(ranks), tmp_path / "checkpoint-2")
+
+    whole = launch(2, first_draw, tmp_path, Layout(2))
+    assert resumed(2) == [draws[2:] for draws in whole]
+    three = resumed(3)
+    assert three == resumed(3)
+    fresh = {draw for draws in three + resumed(1) for draw in draws}
+    assert len(fresh) == 8
+    assert not fresh.intersection(*whole)
+
+
+def train_on_own_seed(folder):
+    trainer = trainer_for(folder, Layout(2))
+    trainer.args.data_seed = trainer.args.process_index
+    with pytest.raises(SamplerError, match="rank 1 differs: its seed is 1"):
+        trainer.train()
+    return trainer.state.global_step
+
+
+def test_ranks_that_disagree_all_fail_before_the_first_step(tmp_path):
+    assert launch(2, train_on_own_seed, tmp_path) == [0, 0]
