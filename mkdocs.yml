@@ -47,6 +47,7 @@ plugins:
           paths: [src]
           options:
             show_root_heading: true
+            heading_level: 3
             show_source: false
             show_bases: false
             show_if_no_docstring: false

@@ -50,7 +50,7 @@ def check_resume(
     Raises:
         AssertionError: Naming the first step that differs, and the resume that led to it.
 
-    Example:
+    Examples:
         >>> import redeal
         >>> def make_loader(rank, world_size):
         ...     return redeal.Loader(

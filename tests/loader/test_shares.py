@@ -141,3 +141,15 @@ def test_a_launcher_variable_that_is_no_number_is_named(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "two")
     with pytest.raises(SamplerError, match="WORLD_SIZE='two'"):
         list(Loader(range(6), global_batch_size=6))
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_listed_order_that_leaves_the_dataset_fails_on_every_rank_before_its_epoch(rank):
+    class Growing(Sampler):
+        def __iter__(self):
+            return iter(range(4 + 2 * self.epoch))
+
+    loader = Loader(range(5), sampler=Growing(), global_batch_size=2, rank=rank, world_size=2)
+    list(loader)
+    with pytest.raises(SamplerError, match="position 5 of epoch 1, reaches index 5"):
+        next(iter(loader))

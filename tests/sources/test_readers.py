@@ -71,3 +71,13 @@ def test_a_wrapper_that_forwards_attributes_is_not_bypassed():
             return getattr(self.inner, name)
 
     assert first(Negated()).tolist() == [-3, -1]
+
+
+def test_a_tensor_dataset_is_gathered_unless_a_subclass_reads_it_otherwise():
+    class Negated(torch.utils.data.TensorDataset):
+        def __getitem__(self, index):
+            return (-self.tensors[0][index],)
+
+    values = torch.tensor([10, 20, 30])
+    assert torch.equal(first(torch.utils.data.TensorDataset(values))[0], values[[2, 0]])
+    assert first(Negated(values))[0].tolist() == [-30, -10]

@@ -57,7 +57,7 @@ class Loader:
         on_error: With `"mask"`, an example that fails to load gives a warning, and a filler of
             weight 0 takes its place.
 
-    Example:
+    Examples:
         >>> first = Loader(range(10), global_batch_size=4, shuffle=False)
         >>> next(iter(first))
         array([0, 1, 2, 3])

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from redeal.errors import SamplerError, check_flag, check_seed
-from redeal.loader._plan import past_the_dataset
+from redeal.loader._plan import check_reach, past_the_dataset
 from redeal.samplers._base import Sampler
-from redeal.samplers._custom import as_sampler, own_seed
+from redeal.samplers._custom import Listed, as_sampler, own_seed
 from redeal.samplers._random import RandomSampler
 from redeal.samplers._sequential import SequentialSampler
 
@@ -38,4 +39,7 @@ def choose_order(length: int, sampler: Any, shuffle: Any, seed: Any) -> tuple[Sa
         )
     if order._bound is not None and order._bound > length:
         raise past_the_dataset(repr(order), order._bound - 1, length)
+    if isinstance(order, Listed):
+        # Checked whole as it is listed, so that every rank raises, and before any step is taken.
+        order.check = partial(check_reach, repr(order), length)
     return order, given if own is None else own

@@ -40,12 +40,7 @@ def plan(
             positions %= steps.length
         indices = sampler._take(positions, at.epoch)
         if indices.max() >= dataset_length:
-            bad = int(np.argmax(indices >= dataset_length))
-            raise past_the_dataset(
-                f"{sampler!r}, at position {positions[bad]} of epoch {at.epoch},",
-                int(indices[bad]),
-                dataset_length,
-            )
+            check_reach(repr(sampler), dataset_length, indices, at.epoch, positions)
         offset = mine.start - position
         for row in indices.reshape(count, len(mine)):
             left -= 1
@@ -54,6 +49,15 @@ def plan(
             position += size
         # Growing by degrees keeps the first step cheap, even if it is the only one taken.
         ahead = 4 * count
+
+
+def check_reach(
+    sampler: str, length: int, indices: Ints, epoch: int, positions: Ints | None = None
+) -> None:
+    """Name the first index that is past the dataset. With no positions, they are a whole epoch."""
+    for bad in np.flatnonzero(indices >= length)[:1]:
+        where = f"position {bad if positions is None else positions[bad]} of epoch {epoch}"
+        raise past_the_dataset(f"{sampler}, at {where},", int(indices[bad]), length)
 
 
 def past_the_dataset(sampler: str, index: int, length: int) -> SamplerError:

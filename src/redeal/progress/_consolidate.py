@@ -53,7 +53,7 @@ def consolidate(
         StateError: Naming the ranks, if one is missing, two copies conflict, two ranks hold the
             same index, or the states are of different sources, orders, epochs or scopes.
 
-    Example:
+    Examples:
         >>> from redeal import StatefulShardSampler
         >>> ranks = [StatefulShardSampler("photos", 10, rank, 3) for rank in range(3)]
         >>> for rank, finished in zip(ranks, [2, 0, 1]):

@@ -60,7 +60,7 @@ class ConsolidatedSamplerState:
         remaining: The other indices, in their original relative order, as a read-only sequence
             that compares equal to a list. From compact states it is computed on demand.
 
-    Example:
+    Examples:
         >>> from redeal import StatefulShardSampler, consolidate
         >>> only = StatefulShardSampler("photos", 10**12, rank=0, world_size=1)
         >>> only.commit(len(only.next_indices(3)))

@@ -43,7 +43,7 @@ def save_state(
         StateError: The state is not valid, or JSON would not give it back equal. The file is
             left as it was.
 
-    Example:
+    Examples:
         >>> import pathlib, tempfile
         >>> from redeal import StatefulShardSampler
         >>> state = StatefulShardSampler("photos", 10, rank=0, world_size=2).state_dict()

@@ -63,7 +63,7 @@ class SamplerState(RankState):
             that compares equal to a list.
         committed: How many of `indices` are finished.
 
-    Example:
+    Examples:
         >>> from redeal import StatefulShardSampler
         >>> state = StatefulShardSampler("photos", 10, rank=1, world_size=3).state()
         >>> state.indices, state.committed

@@ -63,7 +63,7 @@ class StatefulShardSampler:
         sampler: Any other order of the whole epoch. It has its own seed, and is dealt out
             position by position, whatever its `group_size`.
 
-    Example:
+    Examples:
         >>> sampler = StatefulShardSampler("photos", 10, rank=0, world_size=3)
         >>> sampler.next_indices(3)
         [0, 3, 6]

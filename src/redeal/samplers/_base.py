@@ -34,7 +34,7 @@ class Sampler:
     - Define only `__iter__`, which can read `self.epoch`. The order is listed once per epoch, with
       the global generators seeded by the epoch and restored afterwards, so that ranks agree.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> class Backwards(Sampler):
         ...     def __len__(self):

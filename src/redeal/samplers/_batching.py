@@ -22,7 +22,7 @@ class BatchingSampler:
         batch_size: The indices in a list.
         drop_last: Leave out a last list that is short.
 
-    Example:
+    Examples:
         >>> list(BatchingSampler(range(7), 3))
         [[0, 1, 2], [3, 4, 5], [6]]
     """

@@ -50,7 +50,7 @@ class BlockShuffleSampler(Sampler):
         run: The consecutive positions that one lane fills.
         seed: Any int from 0 to 2**64 - 1.
 
-    Example:
+    Examples:
         >>> sampler = BlockShuffleSampler([10] * 8, window=2, lanes=2, run=3)
         >>> (sampler.take(range(12)) // 10).tolist()  # each index's block
         [2, 2, 2, 0, 0, 0, 2, 2, 2, 0, 0, 0]

@@ -29,7 +29,7 @@ class BucketSampler(Sampler):
         window: The buckets that are sorted together. More saves padding; fewer mixes better.
         seed: Any int from 0 to 2**64 - 1.
 
-    Example:
+    Examples:
         >>> lengths = [90, 11, 52, 10, 91, 50, 12, 92, 51]
         >>> [lengths[index] for index in BucketSampler(lengths, 3)]
         [50, 51, 52, 10, 11, 12, 90, 91, 92]

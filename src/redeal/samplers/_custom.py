@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from itertools import islice
 from typing import Any
 
@@ -110,6 +110,8 @@ class Computed(_Custom):
 class Listed(_Custom):
     """An order that can only be iterated, listed once per epoch."""
 
+    check: Callable[[Ints, int], None] | None = None  # is given each listing, and its epoch
+
     def __init__(self, order: Any, seed: int = 0) -> None:
         super().__init__(order)
         self._key_seed = seed if self.seed is None else self.seed
@@ -158,6 +160,8 @@ class Listed(_Custom):
                     order.epoch = before
                 elif isinstance(before, int) and hasattr(order, "set_epoch"):
                     order.set_epoch(before)
+        if self.check:
+            self.check(items, epoch)
         return items, digest("listed/1", self.group_size, items)
 
     def _collect(self, items: Iterator[Any]) -> Ints:

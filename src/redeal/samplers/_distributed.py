@@ -33,7 +33,7 @@ class DistributedSampler(RankPart):
         split: `"strided"` gives a rank every W-th position, `"contiguous"` one block of them.
         num_samples: At most this many indices for each rank.
 
-    Example:
+    Examples:
         >>> [list(DistributedSampler(10, 3, rank, shuffle=False)) for rank in range(3)]
         [[0, 3, 6, 9], [1, 4, 7, 0], [2, 5, 8, 1]]
         >>> len(DistributedSampler(100, 4, 1, True).with_generator(42))

@@ -59,7 +59,7 @@ class MixtureSampler(Sampler):
             sampler's n-th epoch.
         seed: Any int from 0 to 2**64 - 1.
 
-    Example:
+    Examples:
         >>> mixture = MixtureSampler(
         ...     {"web": 10**9, "code": 5000},
         ...     {"web": 0.9, "code": 0.1},

@@ -38,7 +38,7 @@ class PKSampler(Sampler):
             least one.
         seed: Any int from 0 to 2**64 - 1.
 
-    Example:
+    Examples:
         >>> labels = ["cat", "dog", "owl"] * 4
         >>> [labels[index] for index in PKSampler(labels, k=2, shuffle=False)]
         ['cat', 'cat', 'dog', 'dog', 'owl', 'owl']

@@ -23,7 +23,7 @@ class RandomSampler(Sampler):
             gives step-based training one long epoch, whose checkpoints load into a longer one.
         seed: Any int from 0 to 2**64 - 1.
 
-    Example:
+    Examples:
         >>> sampler = RandomSampler(10**12, seed=7)
         >>> sampler.take([0, 999_999_999_999], epoch=3).tolist()
         [525981318668, 923632760527]

@@ -18,7 +18,7 @@ class SequentialSampler(Sampler):
         start: The first index.
         num_samples: At most this many indices.
 
-    Example:
+    Examples:
         >>> list(SequentialSampler(10, start=3, num_samples=4))
         [3, 4, 5, 6]
     """

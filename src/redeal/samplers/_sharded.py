@@ -82,7 +82,7 @@ class ShardedLoader:
         n_shards: The number of shards. The first `total_samples % n_shards` are one longer.
         seed: Any int from 0 to 2**64 - 1.
 
-    Example:
+    Examples:
         >>> loader = ShardedLoader(10, 3, 42)
         >>> [loader.get_shard(number).indices.tolist() for number in range(4)]
         [[3, 2, 9, 4], [6, 1, 8], [5, 7, 0], []]

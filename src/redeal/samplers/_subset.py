@@ -14,7 +14,7 @@ from redeal.samplers._base import Sampler
 class SubsetSampler(Sampler):
     """The given indices as they are, duplicates kept, the same in every epoch.
 
-    Example:
+    Examples:
         >>> list(SubsetSampler([5, 1, 1, 9]))
         [5, 1, 1, 9]
     """

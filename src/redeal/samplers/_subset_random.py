@@ -22,7 +22,7 @@ class SubsetRandomSampler(Sampler):
             from the whole list in each epoch, and more runs on through further fresh shuffles.
         seed: Any int from 0 to 2**64 - 1.
 
-    Example:
+    Examples:
         >>> list(SubsetRandomSampler([10, 20, 30, 40, 50, 60], num_samples=3))
         [50, 60, 30]
     """

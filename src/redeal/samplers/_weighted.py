@@ -32,7 +32,7 @@ class WeightedRandomSampler(Sampler):
             this epoch.
         seed: Any int from 0 to 2**64 - 1.
 
-    Example:
+    Examples:
         >>> list(WeightedRandomSampler([0, 3, 0, 1], num_samples=8, seed=1))
         [1, 1, 1, 3, 1, 1, 1, 1]
         >>> list(WeightedRandomSampler([0, 3, 0, 1], replacement=False, seed=1))

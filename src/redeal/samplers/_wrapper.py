@@ -64,7 +64,7 @@ class DistributedWrapper(RankPart):
         tail: `"pad"` evens the ranks out with the epoch's first indices, `"drop"` evens them out
             by leaving the last ones out, and `"uneven"` gives every index to exactly one rank.
 
-    Example:
+    Examples:
         >>> [list(DistributedWrapper([5, 6, 7, 8, 9], 2, rank)) for rank in range(2)]
         [[5, 7, 9], [6, 8, 5]]
     """

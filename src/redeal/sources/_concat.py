@@ -23,7 +23,7 @@ class ConcatSource:
     A checkpoint made on the leading parts still matches after more are appended, so that a
     `MixtureSampler` can take on a new source in the middle of a run.
 
-    Example:
+    Examples:
         >>> joined = ConcatSource([range(3), range(100, 102)])
         >>> len(joined), joined.read_batch([4, 0]).tolist()
         (5, [101, 0])

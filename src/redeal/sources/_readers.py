@@ -110,6 +110,8 @@ def as_reader(dataset: Any, name: str = "dataset") -> Reader:
         )
     if _has(dataset, "read_batch") or _reads_whole_batches(dataset):
         return _Batches(dataset)
+    if _is_torchs(dataset, "__getitem__") and hasattr(dataset, "tensors"):
+        return as_reader(tuple(dataset.tensors), name)  # a `TensorDataset`
     if isinstance(dataset, range):
         return _Range(dataset)
     if type(dataset) in (list, tuple):
@@ -135,11 +137,17 @@ def _has(dataset: Any, *names: str) -> bool:
     return all(getattr(type(dataset), name, None) is not None for name in names)
 
 
+def _is_torchs(dataset: Any, name: str) -> bool:
+    """Whether a method is that of one of torch's own datasets, and not a subclass's."""
+    method = getattr(type(dataset), name, None)
+    return getattr(method, "__module__", None) == "torch.utils.data.dataset"
+
+
 def _reads_whole_batches(dataset: Any) -> bool:
     """Torch's `Subset` and `StackDataset` have `__getitems__` even when all it does is loop."""
     if not _has(dataset, "__getitems__"):
         return False
-    if type(dataset).__getitems__.__module__ != "torch.utils.data.dataset":
+    if not _is_torchs(dataset, "__getitems__"):
         return True
     inner = dataset.datasets if hasattr(dataset, "datasets") else (dataset.dataset,)
     return any(map(_reads_whole_batches, inner.values() if isinstance(inner, dict) else inner))

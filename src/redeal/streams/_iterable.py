@@ -27,7 +27,7 @@ class IterableSource(EpochNode[Item]):
     Args:
         iterable: The items. If it has `set_epoch`, that is called before every pass.
 
-    Example:
+    Examples:
         >>> source = IterableSource(["a", "b", "c"])
         >>> next(source)
         'a'

@@ -18,7 +18,7 @@ class BaseNode(Generic[Item]):
     Define `reset`, `next` and `get_state`; none needs to call `super()`. A node is its own
     iterator, and `next(node)` or `state_dict()` resets it if nothing has yet.
 
-    Example:
+    Examples:
         >>> class Count(BaseNode):
         ...     def reset(self, initial_state=None):
         ...         self.at = initial_state["at"] if initial_state else 0

@@ -19,7 +19,7 @@ class BaseTransform:
         rank: Kept as `self.rank`. By default that of `torch.distributed`, else `RANK`, else 0.
         seed: Any int from 0 to 2**64 - 1; kept as `self.seed`.
 
-    Example:
+    Examples:
         >>> from redeal.streams import IterableSource
         >>> class Unchanged(BaseTransform):
         ...     def build(self, source):
@@ -54,7 +54,7 @@ def register_transform(name: str, config_class: type[Any]) -> Callable[[_Class],
         name: The `_name` that picks it. Another class's name is refused.
         config_class: A dataclass, or any class that takes the other keys as keyword arguments.
 
-    Example:
+    Examples:
         >>> from dataclasses import dataclass
         >>> @dataclass
         ... class LabelConfig:
@@ -99,7 +99,7 @@ def build_transform(
         rank: By default that of `torch.distributed`, else `RANK`, else 0.
         seed: Any int from 0 to 2**64 - 1.
 
-    Example:
+    Examples:
         >>> transform = build_transform({"_name": "batch", "batch_size": 2}, rank=0, seed=0)
         >>> list(transform.build(range(5)))
         [[0, 1], [2, 3], [4]]

@@ -33,7 +33,7 @@ class ShuffleTransformConfig:
             and a restore reads about `buffer_size * ln(buffer_size)` items again; that needs a
             source that repeats exactly. The order is the same.
 
-    Example:
+    Examples:
         >>> ShuffleTransformConfig(checkpoint="replay")
         ShuffleTransformConfig(buffer_size=1024, checkpoint='replay')
     """
@@ -71,7 +71,7 @@ class ShuffleTransformNode(EpochNode[Item]):
             else `RANK`, else 0.
         seed: Any int from 0 to 2**64 - 1.
 
-    Example:
+    Examples:
         >>> cfg = ShuffleTransformConfig(buffer_size=4)
         >>> node = ShuffleTransformNode(range(8), cfg, rank=0, seed=0)
         >>> next(node), next(node)
@@ -263,7 +263,7 @@ class ShuffleTransform(BaseTransform):
             else `RANK`, else 0.
         seed: Any int from 0 to 2**64 - 1.
 
-    Example:
+    Examples:
         >>> transform = ShuffleTransform(ShuffleTransformConfig(buffer_size=4), rank=0, seed=0)
         >>> list(transform.build(range(8)))
         [1, 0, 5, 4, 6, 2, 3, 7]

@@ -1,6 +1,6 @@
 """The samplers of `mindspore.dataset`, and two of its datasets, without MindSpore.
 
-Example:
+Examples:
     >>> import redeal.compat.mindspore as ds
     >>> sampler = ds.DistributedSampler(num_shards=3, shard_id=0, shuffle=False)
     >>> dataset = ds.NumpySlicesDataset(list(range(9)), column_names=["data"], sampler=sampler)
