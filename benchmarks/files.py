@@ -9,8 +9,9 @@ starts. A timed run opens the files and reads a whole epoch in batches of 256, i
 - `datasets` is timed example by example, as a torch `DataLoader` drives it, and through its own
   `iter(256)`, in the faster of its default and Arrow formats. The pause that it makes at the end of
   a Parquet epoch is turned off.
-- pyarrow reads in order. It and the Arrow format give the same columns as ours: NumPy for numbers,
-  a list for text. A second row has no compression, which leaves pyarrow almost nothing to do.
+- pyarrow reads in order, with or without threads, whichever is faster. It and the Arrow format
+  give the same columns as ours: NumPy for numbers, a list for text. A second row has no
+  compression, which leaves pyarrow almost nothing to do.
 - Bytes are counted where they are read, in each rank and each of its workers, opening included.
 """
 
@@ -169,9 +170,9 @@ def web_dataset(folder: Path, buffer: int) -> None:
     drain(stream.shuffle(buffer).batched(BATCH, collation_fn=None))
 
 
-def in_order(folder: Path) -> None:
+def in_order(folder: Path, threads: bool) -> None:
     for path in files(folder):
-        drain(map(columns_of, pq.ParquetFile(path).iter_batches(BATCH)))
+        drain(map(columns_of, pq.ParquetFile(path).iter_batches(BATCH, use_threads=threads)))
 
 
 def versus(work: str, folder: Path, mine: float, theirs: float, target: float) -> Row:
@@ -183,8 +184,10 @@ def versus(work: str, folder: Path, mine: float, theirs: float, target: float) -
 def against_pyarrow(root: Path) -> Iterator[Row]:
     for name, words in (("parquet", "Snappy"), ("uncompressed", "no compression")):
         folder = root / name
-        times = best_seconds(partial(ours, folder), partial(in_order, folder), repeat=5)
-        yield versus(f"Shuffled Parquet against pyarrow in order, {words}", folder, *times, 0.5)
+        peers = (partial(in_order, folder, threads) for threads in (True, False))
+        mine, *theirs = best_seconds(partial(ours, folder), *peers, repeat=5)
+        work = f"Shuffled Parquet against pyarrow in order, {words}"
+        yield versus(work, folder, mine, min(theirs), 0.5)
 
 
 def against_streaming(root: Path) -> Iterator[Row]:
@@ -235,7 +238,7 @@ def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", HF_HOME=f"{folder}/hub")
         generate(root := Path(folder))
-        for name in NAMES:
+        for name in (*NAMES, "uncompressed"):
             shuffled(root / name)
         yield from reads(root)
         yield from against_streaming(root)

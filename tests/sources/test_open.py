@@ -160,6 +160,20 @@ for path in ("parquet", "jsonl", "memory://a.npy"):
     assert printed.splitlines() == ["[1 2 3] [1 2 3] {'image': b'1', 'label': 0}", *["True"] * 3]
 
 
+def test_parquet_needs_no_pandas(tmp_path):
+    code = """
+import sys, redeal
+class NoPandas:
+    def find_spec(name, *rest):
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, NoPandas)
+print(redeal.open(sys.argv[1])[1])
+"""
+    command = [sys.executable, "-c", code, KINDS["parquet"].shards(tmp_path, [2])]
+    assert subprocess.check_output(command, text=True) == "{'n': 1, 'text': 'row 1'}\n"
+
+
 def test_sources_join_with_their_blocks(tmp_path):
     parts = [
         redeal.open(KINDS[name].shards(tmp_path / name, [150])) for name in ("parquet", "jsonl")

@@ -18,7 +18,7 @@ from redeal.sources._collate import collate
 from redeal.sources._footers import cut, joined
 from redeal.sources._index import Scan
 from redeal.sources._schemas import common_types, plain_schema
-from redeal.sources._storage import File, Storage, Stream, changed, damaged
+from redeal.sources._storage import File, Storage, Stream, damaged
 
 with needs_extra("files"):
     import pyarrow as pa
@@ -60,20 +60,17 @@ class ParquetSource(BlockSource):
             raise damaged(file, _KIND, "it does not end in a footer that can be read")
         data = self._storage.read(file, offset, file.size - 8)
         with _naming(file):
-            footer = _metadata(data)
-            schema = plain_schema(footer.schema.to_arrow_schema()).serialize().to_pybytes()
-        blocks = []
-        for number in range(footer.num_row_groups):
-            group = footer.row_group(number)
-            if group.num_rows:
-                spans = [_span(group.column(at)) for at in range(group.num_columns)]
-                start, stop = min(spans, default=(0, 0))[0], max(spans, default=(0, 0))[1]
-                if not 0 <= start <= stop <= file.size:
-                    raise damaged(file, _KIND, f"row group {number} lies outside it")
-                blocks.append((group.num_rows, start, stop, number))
+            schema = plain_schema(_metadata(data).schema.to_arrow_schema()).serialize().to_pybytes()
+        try:
+            head, tail, bounds, groups = cut(data)
+            whole = all(rows >= 0 and 0 <= start <= stop <= offset for rows, start, stop in groups)
+        except (LookupError, TypeError):
+            whole = False
+        if not whole:
+            raise damaged(file, _KIND, "its footer does not say where its row groups lie")
+        blocks = [(*group, number) for number, group in enumerate(groups) if group[0]]
         if not blocks:
             return Scan.of()
-        head, bounds, tail = cut(data)
         detail = _Detail(schema, head, tail, (np.array(bounds) + offset).astype("<i8").tobytes())
         return Scan.of(blocks, msgspec.msgpack.encode(detail))
 
@@ -93,12 +90,11 @@ class ParquetSource(BlockSource):
         self._numbers = {name: kind for name, kind in types.items() if _is_number(kind)}
         self._flat = [name for name, kind in types.items() if kind in (pa.string(), pa.binary())]
         self._other = [n for n in types if n not in self._numbers and n not in self._flat]
-        fields = [
-            (str(at), kind.to_pandas_dtype()) for at, kind in enumerate(self._numbers.values())
-        ]
+        empties = (pa.nulls(0, kind).to_numpy(False) for kind in self._numbers.values())
+        fields = [(str(at), empty.dtype) for at, empty in enumerate(empties)]
         self._record = np.dtype([*fields, ("null", np.bool_, (len(fields) or 1,))])
-        raw = np.dtype((np.uint8, (self._record.itemsize,)))  # copied faster than its fields are
-        self._dtypes = [raw, *[object] * (len(self._flat) + bool(self._other))]
+        packed = np.dtype((np.uint8, (self._record.itemsize,)))  # copied faster than its fields are
+        self._dtypes = [packed, *[object] * (len(self._flat) + bool(self._other))]
 
     def _decode(self, block: Block) -> Decoded:
         file = self._files[block.file]
@@ -112,7 +108,7 @@ class ParquetSource(BlockSource):
             reader = pq.ParquetFile(stream, metadata=_metadata(footer), pre_buffer=False)
             table = reader.read_row_group(0, self._names, use_threads=False)
             if len(table) != block.size:
-                raise changed(file, f"a row group had {block.size} rows and has {len(table)}")
+                raise damaged(file, _KIND, f"a row group of {block.size} rows gave {len(table)}")
             return self._arrange(table)
 
     def _arrange(self, table: Any) -> Decoded:
@@ -178,13 +174,6 @@ def _column_names(columns: Any) -> list[str]:
 def _metadata(footer: bytes) -> Any:
     whole = _MAGIC + footer + len(footer).to_bytes(4, "little") + _MAGIC
     return pq.read_metadata(pa.BufferReader(whole))
-
-
-def _span(chunk: Any) -> tuple[int, int]:
-    """The bytes of one column of a row group. Some writers put 0 for a page that is not there."""
-    pages = (chunk.dictionary_page_offset, chunk.data_page_offset)
-    start = min((offset for offset in pages if offset), default=0)
-    return start, start + chunk.total_compressed_size
 
 
 def _is_number(kind: Any) -> bool:

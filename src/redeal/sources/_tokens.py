@@ -37,7 +37,7 @@ class TokenSource(RecordSource):
                 'dtype= and sequence_length=, as in dtype="uint16", sequence_length=1025, overlap=1'
             )
         self._stored = _integer_type(dtype)
-        self._tokens = check_int("sequence_length", sequence_length, 1, 2**40)
+        self._tokens = check_int("sequence_length", sequence_length, 1, 2**27)
         self._step = self._tokens - check_int("overlap", overlap, 0, self._tokens - 1)
         meaning = (self._stored.str, self._tokens, self._step)
         super().__init__(files, storage, meaning=meaning, **shared)

@@ -1,0 +1,97 @@
+"""A Parquet footer cut up, so that a row group can be read with only its own part of it.
+
+The footer of a large file is megabytes, as much as a row group, and a shuffle comes back to each
+file once for every row group. pyarrow takes only whole footers, so it is given one that lists a
+single row group. A footer is a struct in Thrift's compact encoding, with numbered fields.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+_ROW_GROUPS = 4  # in the footer
+_COLUMNS, _ROWS = 1, 3  # in a row group
+_LAYOUT = 3  # in a column
+_STORED_BYTES, _FIRST_PAGES = 7, (9, 11)  # in its layout
+
+_INTEGER, _BINARY, _LISTS, _STRUCT = 4, 8, (9, 10), 12
+_WIDTHS = {1: 1, 2: 1, 3: 1, 7: 8}  # a bool in a list, a byte and a double
+_LIST_OF_ONE_STRUCT = bytes([1 << 4 | _STRUCT])
+
+
+class Footer(NamedTuple):
+    """A footer without its row groups."""
+
+    head: bytes
+    tail: bytes
+    bounds: list[int]  # of each row group's part, in the whole footer
+    groups: list[tuple[int, int, int]]  # each one's rows, and its first and end byte in the file
+
+
+def cut(data: bytes) -> Footer:
+    """Cut up a footer. A damaged one may raise `LookupError` or `TypeError`."""
+    field, kind, at = _field(data, 0, 0)
+    while field != _ROW_GROUPS:
+        field, kind, at = _field(data, _value(data, at, kind)[1], field)
+    count, _, first = _list(data, at)
+    bounds, groups = [first], []
+    for _ in range(count):
+        group, end = _value(data, bounds[-1], _STRUCT)
+        spans = [_span(column[_LAYOUT]) for column in group[_COLUMNS]] or [(0, 0)]
+        groups.append((group[_ROWS], min(spans)[0], max(spans)[1]))
+        bounds.append(end)
+    return Footer(data[:at], data[bounds[-1] :], bounds, groups)
+
+
+def joined(head: bytes, row_group: bytes, tail: bytes) -> bytes:
+    """The footer of just this row group."""
+    return head + _LIST_OF_ONE_STRUCT + row_group + tail
+
+
+def _span(layout: dict[int, Any]) -> tuple[int, int]:
+    """The bytes of one column of a row group. Some writers put 0 for a page that is not there."""
+    start = min(filter(None, map(layout.get, _FIRST_PAGES)), default=0)
+    return start, start + layout[_STORED_BYTES]
+
+
+def _value(data: bytes, at: int, kind: int) -> tuple[Any, int]:
+    """The integer, list or struct at `at` (None for other kinds), and where it ends."""
+    if kind == _STRUCT:
+        fields, field = {}, 0
+        while data[at]:
+            field, kind, at = _field(data, at, field)
+            if kind > 2:  # a field's bool is in its header
+                fields[field], at = _value(data, at, kind)
+        return fields, at + 1
+    if kind in _LISTS:
+        count, kind, at = _list(data, at)
+        items = []
+        for _ in range(count):
+            item, at = _value(data, at, kind)
+            items.append(item)
+        return items, at
+    if kind in _WIDTHS:
+        return None, at + _WIDTHS[kind]
+    number, at = _varint(data, at)
+    return (None, at + number) if kind == _BINARY else (number >> 1 ^ -(number & 1), at)
+
+
+def _field(data: bytes, at: int, last: int) -> tuple[int, int, int]:
+    """The number and kind of a struct's next field, and where its value starts."""
+    step, kind = divmod(data[at], 16)
+    field, at = (last + step, at + 1) if step else _value(data, at + 1, _INTEGER)
+    return field, kind, at
+
+
+def _list(data: bytes, at: int) -> tuple[int, int, int]:
+    """The length of a list, the kind of its items, and where the first starts."""
+    count, kind = divmod(data[at], 16)
+    count, at = _varint(data, at + 1) if count == 15 else (count, at + 1)
+    return count, kind, at
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    value = shift = 0
+    while data[at] > 127:
+        value, shift, at = value | (data[at] & 127) << shift, shift + 7, at + 1
+    return value | data[at] << shift, at + 1
