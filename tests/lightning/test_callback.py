@@ -265,12 +265,15 @@ def test_a_plateau_scheduler_is_stepped_at_the_end_of_the_resumed_epoch(tmp_path
 
 
 def test_the_learning_rate_finder_uses_up_no_data(tmp_path):
-    module = Module()
-    module.lr = 1
-    trainer = L.Trainer(**QUIET, max_epochs=3, callbacks=[ElasticData()], default_root_dir=tmp_path)
-    module.training_step = lambda batch: Module.training_step(module, batch) if (
-        any(isinstance(callback, ElasticData) for callback in trainer.callbacks)
-    ) else module.tally(batch, 1, 0)  # fmt: skip
+    module, loader = Module(), Module().train_dataloader()
+    module.train_dataloader = lambda: loader
+    trainer = L.Trainer(
+        **QUIET,
+        max_epochs=3,
+        callbacks=[ElasticData()],
+        default_root_dir=tmp_path,
+        limit_val_batches=0,
+    )
     Tuner(trainer).lr_find(module, num_training=3, update_attr=False)
     trainer.fit(module)
     assert module.steps == expected(BATCH)
@@ -304,6 +307,30 @@ def test_a_checkpoint_with_no_position_is_an_error_unless_the_loader_is_placed_b
 def test_a_checkpoint_of_another_order_is_refused(tmp_path, cut):
     with pytest.raises(redeal.StateError, match=r"seed is 7.*restore=False"):
         fit(Module(seed=8), saved_after(cut, tmp_path))
+
+
+def test_the_position_is_versioned_and_loads_with_weights_only(tmp_path):
+    saved = torch.load(saved_after(7, tmp_path), weights_only=True)["redeal"]
+    loader = saved.pop("loader")
+    assert saved == {"version": 1, "batches": 7, "validating": False}
+    assert (loader["epoch"], loader["consumed"]) == (1, 2 * BATCH)
+
+
+def test_one_trainer_can_fit_again_and_go_back_to_a_checkpoint(tmp_path):
+    module, saver = Module(), Saver(tmp_path, "on_train_batch_end")
+    trainer = L.Trainer(**QUIET, max_epochs=1, callbacks=[ElasticData(), saver])
+    trainer.fit(module)
+    trainer.fit_loop.max_epochs = 3
+    for path in (None, saver.paths[1], saver.paths[4]):
+        trainer.fit(module, ckpt_path=path)
+        assert module.steps == expected(BATCH)
+
+
+def test_a_fast_dev_run_takes_its_few_steps():
+    class Unvalidated(Module):
+        validation_step = L.LightningModule.validation_step
+
+    assert fit(Unvalidated(), fast_dev_run=2).steps == expected(BATCH)[:2]
 
 
 def test_a_finished_run_saved_again_keeps_its_position(tmp_path):

@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from accelerate import Accelerator
 from torch.distributed.checkpoint.stateful import Stateful
 
 from redeal.torch import DataLoader
@@ -35,6 +34,8 @@ def number(checkpoint):
 
 
 def accelerated(folder, layout, resume=None, stop=None):
+    from accelerate import Accelerator
+
     accelerator, (tally, optimizer, ours) = Accelerator(cpu=True), parts(layout)
     model, optimizer, loader = accelerator.prepare(tally, optimizer, ours)
     assert loader is ours
@@ -93,6 +94,7 @@ def check(train, folders, before, after, cut, **options):
     [pytest.param(Layout(2, 24, 3, 1), Layout(3, 36, 2, 1), 16, id="all at once"), *MATRIX],
 )
 def test_a_killed_run_resumes_exactly_under_accelerate(tmp_path_factory, before, after, cut):
+    pytest.importorskip("accelerate")  # it needs Python 3.11
     check(accelerated, tmp_path_factory, before, after, cut)
 
 

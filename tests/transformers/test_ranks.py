@@ -2,6 +2,9 @@
 
 import pytest
 import torch
+
+pytest.importorskip("transformers")  # it needs Python 3.11
+
 import transformers
 from torch.nn.utils import parameters_to_vector
 from torch.nn.utils.rnn import pad_sequence
@@ -174,6 +177,12 @@ def train_each_way(folder):
 def test_every_kind_of_loss_is_the_mean_over_the_global_batch(tmp_path):
     for name, final in launch(2, train_each_way, tmp_path)[0].items():
         assert_trained_on(final, resuming.expected(120)[:3], LOSSES[name]["kind"])
+
+
+@pytest.mark.matrix
+def test_a_rank_of_fillers_that_counts_only_its_own_labels_divides_by_no_zero(tmp_path):
+    options = {"average_tokens_across_devices": False, "max_steps": 2, **LOSSES["function"]}
+    assert launch(2, train, tmp_path, Layout(2, 240), **options)[0].isfinite().all()
 
 
 def first_draw(folder, layout, resume=None):

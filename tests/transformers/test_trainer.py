@@ -6,6 +6,9 @@ import datasets
 import numpy as np
 import pytest
 import torch
+
+pytest.importorskip("transformers")  # it needs Python 3.11
+
 import transformers
 
 import redeal
@@ -103,6 +106,21 @@ def test_max_steps_counts_optimiser_steps_whatever_their_size(whole, tmp_path, b
     run, trainer = resume(whole[0], 7, tmp_path, Layout(1, batch), max_steps=10)
     assert run == expected(60, 7, batch)[:10]
     assert trainer.state.global_step == 10
+
+
+def test_one_trainer_can_train_again_and_go_back_to_a_checkpoint(tmp_path):
+    trainer = train(tmp_path, max_steps=7)
+    final = weights(trainer.model)
+    trainer.train(str(tmp_path / "checkpoint-2"))
+    assert torch.equal(weights(trainer.model), final)
+    trainer.train()
+    assert_trained_on(weights(trainer.model), 2 * expected(60)[:7])
+
+
+def test_split_batches_makes_the_batch_size_global(tmp_path):
+    trainer = trainer_for(tmp_path, FIVE, accelerator_config={"split_batches": True})
+    trainer._data_rank = lambda: (1, 3)
+    assert len(next(iter(trainer.get_train_dataloader()))["labels"]) == 10
 
 
 def test_a_run_that_has_reached_max_steps_takes_no_further_step(whole, tmp_path):

@@ -52,7 +52,7 @@ class ElasticData(Callback):
         self._loader: DataLoader | None = None
         self._applied = Mark(0, 0)
         self._global_step = self._batches = 0  # as they were at `_applied`
-        self._running: Any = None  # the loader of the batch in hand
+        self._dataloader_idx = 0
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         _loops.check_version(trainer)
@@ -95,7 +95,7 @@ class ElasticData(Callback):
         if not self._resuming:
             saved = _Saved(1, None, _loops.batches_begun(trainer), False)
         # Between two epochs a reloaded loader may be over other data, and starts at its top.
-        replaced = trainer.reload_dataloaders_every_n_epochs and not self._cut
+        replaced = trainer.reload_dataloaders_every_n_epochs and not self._cut  # type: ignore[attr-defined]
         if not self._restore:
             loader.set_epoch(max(trainer.current_epoch, loader.epoch))
         elif saved.loader is None or replaced:
@@ -118,7 +118,7 @@ class ElasticData(Callback):
         self._note(trainer, loader)
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
-        self._running, self._validating = self._loader, False
+        self._validating = False
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         self._settle(trainer)
@@ -149,7 +149,7 @@ class ElasticData(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        self._running = _loops.running_loaders(trainer)[dataloader_idx]
+        self._dataloader_idx = dataloader_idx
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._validating = False
@@ -174,12 +174,15 @@ def current_step(module: LightningModule) -> Step:
     """The `Step` behind the batch in hand, with its `weights` on the module's device.
 
     Call it as `current_step(self)` in `training_step`, `validation_step`, `test_step` or
-    `predict_step`, for the `weights` and the `valid` mask. The trainer needs `ElasticData`.
+    `predict_step`, for the `weights` and the `valid` mask.
     """
-    for callback in module.trainer.callbacks:  # type: ignore[attr-defined]
-        loader = callback._running if isinstance(callback, ElasticData) else None
-        if isinstance(loader, DataLoader) and (step := loader.last_step):
-            return replace(step, weights=step.weights.to(module.device))
+    trainer: Any = module.trainer
+    loaders = _loops.running_loaders(trainer)
+    if len(loaders) > 1 and not trainer.training:
+        ours = [callback for callback in trainer.callbacks if isinstance(callback, ElasticData)]
+        loaders = [loaders[callback._dataloader_idx] for callback in ours]
+    if len(loaders) == 1 and isinstance(loaders[0], DataLoader) and (step := loaders[0].last_step):
+        return replace(step, weights=step.weights.to(module.device))
     raise SamplerError(
         "there is no current step: pass Trainer(callbacks=[ElasticData()]), and call "
         "current_step for a batch that came from a redeal.torch.DataLoader"

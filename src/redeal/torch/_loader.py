@@ -22,7 +22,8 @@ from redeal.torch._ranks import check_ranks, data_rank
 from redeal.torch._workers import Workers
 
 if TYPE_CHECKING:
-    from torch.distributed import DeviceMesh, ProcessGroup
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
 
 _REPLACED = {
     "batch_size": "pass global_batch_size=, the batch over all ranks",

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import Subset, TensorDataset
 
 from redeal.errors import SamplerError, brief
@@ -26,7 +27,7 @@ def data_rank(group: Any) -> tuple[int, int]:
     """This process's rank in a process group or a `DeviceMesh`, and the size of that."""
     if isinstance(group, dist.ProcessGroup):
         return group.rank(), group.size()
-    if not isinstance(group, dist.DeviceMesh) or (place := group.get_coordinate()) is None:
+    if not isinstance(group, DeviceMesh) or (place := group.get_coordinate()) is None:
         raise SamplerError(
             f"group={brief(group)} is not a process group or DeviceMesh that holds this process: "
             "pass the data-parallel one that it is in"

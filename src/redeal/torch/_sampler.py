@@ -19,7 +19,7 @@ from redeal.samplers import _distributed
 _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_SIZE)]
 
 
-class DistributedSampler(_distributed.DistributedSampler, data.DistributedSampler[int]):  # type: ignore[misc]
+class DistributedSampler(_distributed.DistributedSampler, data.DistributedSampler[int]):  # type: ignore[override]
     """`redeal.DistributedSampler`, with the same arguments, as a real subclass of torch's.
 
     Lightning therefore does not shard it again. Under torchdata's `StatefulDataLoader` it resumes

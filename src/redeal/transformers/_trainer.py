@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
@@ -13,7 +14,6 @@ import transformers
 from torch.optim.lr_scheduler import LambdaLR
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_utils import get_last_checkpoint, unwrap_peft_model
-from transformers.utils import is_datasets_available
 
 from redeal.errors import SamplerError, brief
 from redeal.layout import SampleTail, ceil_div
@@ -103,7 +103,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if not kwargs.get("is_training"):
             return super()._get_dataloader(dataset, description, *args, **kwargs)
         options, collate = self.args, self.data_collator
-        if is_datasets_available() and _is_table(dataset):
+        if _is_table(dataset):
             dataset = self._remove_unused_columns(dataset, description=description)
         else:
             collate = self._get_collator_with_removed_columns(collate, description=description)
@@ -235,9 +235,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             # This loss divides by the count of the whole step itself.
             self._redeal_weights[:] = [1.0 if step.valid.any() else None for step in steps]
             counted = [s.data if s.valid.any() else without_labels(s.data) for s in steps]
-            return batches, self._get_num_items_in_batch(counted, device)
+            items = self._get_num_items_in_batch(counted, device)
+            return batches, items.clamp(min=1) if torch.is_tensor(items) else items
         # Given no count, every model returns a mean. Given one, many ignore it.
-        name = type(unwrap_peft_model(self.accelerator.unwrap_model(self.model))).__name__
+        name = type(unwrap_peft_model(self.accelerator.unwrap_model(self.model))).__name__  # type: ignore[no-untyped-call]
         causal = name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
         counts = [count_items(step, self._loss_shifts_labels or causal) for step in steps]
         total = self.accelerator.reduce(torch.tensor(sum(counts), device=device), "sum")
@@ -252,7 +253,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         return loss
 
 
-class Trainer(TrainerMixin, transformers.Trainer):
+class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
     """The Transformers `Trainer`, resuming exactly on any world size, batch size or accumulation.
 
     It takes that class's arguments. The data position after the last optimiser step is kept in
@@ -284,9 +285,8 @@ def _check_loader(loader: Any) -> None:
 
 
 def _is_table(dataset: Any) -> bool:
-    import datasets
-
-    return isinstance(dataset, datasets.Dataset)
+    datasets = sys.modules.get("datasets")
+    return datasets is not None and isinstance(dataset, datasets.Dataset)
 
 
 def _paced(curve: Callable[[Any], float], shift: int, pace: float) -> Callable[[int], float]:

@@ -28,11 +28,12 @@ def count_items(step: Step, shifted: bool) -> int:
 
 def without_labels(batch: Any) -> Any:
     """A batch of fillers, as it must look to the Trainer's count of labels."""
-    return {
-        name: torch.full_like(value, _IGNORED, dtype=torch.int64)
-        for name, value in batch.items()
-        if name in ("labels", "shift_labels") and isinstance(value, torch.Tensor)
+    ignored = {
+        name: torch.full_like(batch[name], _IGNORED, dtype=torch.int64)
+        for name in ("labels", "shift_labels")
+        if isinstance(batch.get(name), torch.Tensor)
     }
+    return {**batch, **ignored}
 
 
 def weigh(loss: torch.Tensor, weight: float | torch.Tensor | None) -> torch.Tensor:
