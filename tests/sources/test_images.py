@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 import redeal
@@ -23,6 +25,11 @@ def test_the_first_folder_is_the_class(root, pattern):
         {"image": name.encode(), "label": label}
         for name, label in zip(NAMES, source.labels, strict=True)
     ]
+
+
+def test_the_top_of_a_file_system_is_a_folder_too(root, tmp_path_factory):
+    archive = shutil.make_archive(tmp_path_factory.mktemp("zip") / "all", "zip", root)
+    assert redeal.open(f"zip://::{archive}").classes == ["_other", "cat", "dog"]
 
 
 def test_listed_files_and_class_folders_are_labelled_by_their_folder(root):

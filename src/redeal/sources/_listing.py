@@ -65,7 +65,8 @@ def find(path: str, storage: Storage) -> Found:
     if (entry := tree.entry(here)) is not None:
         if isinstance(entry, File):
             return Found(path, "file", here[: here.rfind(tree.slash) + 1], [entry])
-        found = Found(path, "folder", here.rstrip(tree.slash) + tree.slash, [*tree.walk(here)])
+        root = here and here.rstrip(tree.slash) + tree.slash  # the top of a zip file is ""
+        found = Found(path, "folder", root, list(tree.walk(here)))
     elif _WILDCARD.search(here):
         root = _fixed_part(here, tree)
         files: dict[str, File] = {}
