@@ -81,3 +81,14 @@ def test_a_state_is_refused_once_a_shard_is_regenerated(tmp_path):
     _, loader = loader_of(KINDS["npy"].shards(tmp_path, [10], first=50), 4, 0, 1)
     with pytest.raises(redeal.StateError, match="source_id"):
         loader.load_state_dict(state)
+
+
+@pytest.mark.parametrize(("example_bytes", "window"), [(2**10, 128), (2**22, 64), (2**26, 8)])
+def test_for_source_takes_fewer_blocks_at_once_when_they_are_large(tmp_path, example_bytes, window):
+    paths = [tmp_path / f"{number}.bin" for number in range(2)]
+    for path in paths:
+        with path.open("wb") as file:
+            file.truncate(4 * example_bytes)
+    parts = [redeal.open(path, dtype="uint8", sequence_length=example_bytes) for path in paths]
+    for source in (parts[0], redeal.ConcatSource(parts)):
+        assert f"window={window}," in repr(redeal.BlockShuffleSampler.for_source(source, 64))

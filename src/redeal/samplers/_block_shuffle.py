@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from math import gcd
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from redeal.samplers._recent import Recent
 _MAX_LANES = 2**20
 
 # These shape the order of `for_source`, so they never change.
-_WINDOW_EXAMPLES = 2**19
+_WINDOW_EXAMPLES, _WINDOW_BYTES = 2**19, 2**28
 _SMALLEST_WINDOW, _LARGEST_WINDOW = 8, 128
 _BLOCKS_A_LANE = 4
 _RANKS_A_NODE = 8
@@ -85,7 +86,8 @@ class BlockShuffleSampler(Sampler):
     def for_source(cls, source: Any, period: int, *, seed: int = 0) -> BlockShuffleSampler:
         """A block shuffle with `window`, `lanes` and `run` picked for the source's blocks.
 
-        The window holds about 2**19 examples, in 8 to 128 blocks.
+        The window holds about 2**19 examples or 256 MiB of files, whichever is less, in 8 to 128
+        blocks.
 
         Args:
             source: A dataset with `block_sizes`, such as `redeal.open` returns.
@@ -100,10 +102,11 @@ class BlockShuffleSampler(Sampler):
             )
         period = check_int("period", period, 1)
         sizes = as_counts("block_sizes", given)
-        counts = sizes[sizes > 0].tolist()
-        # Weighted by examples, since a large block also stays in the window for longer.
-        typical = sum(count * count for count in counts) // sum(counts) if counts else 1
-        window = min(max(_WINDOW_EXAMPLES // typical, _SMALLEST_WINDOW), _LARGEST_WINDOW)
+        stored = getattr(source, "_block_bytes", np.zeros_like(sizes))
+        fits = min(
+            _WINDOW_EXAMPLES // _typical(sizes, sizes), _WINDOW_BYTES // _typical(stored, sizes)
+        )
+        window = min(max(fits, _SMALLEST_WINDOW), _LARGEST_WINDOW)
         return cls._with_window(sizes, window, period, seed)
 
     @classmethod
@@ -184,3 +187,9 @@ class BlockShuffleSampler(Sampler):
             f"<{len(self._sizes)} blocks, {self._size} examples>, window={self._window}, "
             f"lanes={self._lanes}, run={self._run}, seed={self._seed}"
         )
+
+
+def _typical(values: Ints, sizes: Ints) -> int:
+    """The blocks' mean, weighted by examples: a large block also stays in the window for longer."""
+    total = sum(map(mul, values.tolist(), sizes.tolist()))
+    return max(int(total // max(sum(sizes.tolist()), 1)), 1)

@@ -87,7 +87,7 @@ class Cifar10(CifarSource):
         folder: Where `data_batch_1.bin` to `data_batch_5.bin` and `test_batch.bin` are.
         usage: "train", "test", or "all" for the one after the other.
 
-    Example:
+    Examples:
         >>> import pathlib, tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     _ = pathlib.Path(folder, "test_batch.bin").write_bytes(bytes([7] + [0] * 3072))

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -19,12 +22,7 @@ def collate(examples: Sequence[Any]) -> Any:
     if all(issubclass(kind, _NUMBERS) for kind in kinds):
         return _numbers(examples, kinds)
     if all(issubclass(kind, Mapping) for kind in kinds):
-        keys = list(examples[0])
-        if any(len(example) != len(keys) for example in examples) or len(
-            set().union(*examples)
-        ) > len(keys):
-            keys = list({key: None for example in examples for key in example})
-        return {key: collate([example.get(key) for example in examples]) for key in keys}
+        return {key: collate(column) for key, column in _fields(examples, kinds).items()}
     if all(issubclass(kind, tuple) for kind in kinds) and len(set(map(len, examples))) == 1:
         return like(examples[0], [collate(column) for column in zip(*examples, strict=True)])
     if all(hasattr(kind, "__array__") and not issubclass(kind, str | bytes) for kind in kinds):
@@ -34,15 +32,20 @@ def collate(examples: Sequence[Any]) -> Any:
     return list(examples)
 
 
+def _fields(examples: Sequence[Any], kinds: set[type]) -> dict[Any, list[Any]]:
+    if kinds == {dict} and len(set(map(len, examples))) == 1:
+        with suppress(KeyError):  # the usual case, with no Python code run for each example
+            return {key: list(map(itemgetter(key), examples)) for key in examples[0]}
+    keys = dict.fromkeys(chain.from_iterable(examples))
+    return {key: [example.get(key) for example in examples] for key in keys}
+
+
 def _numbers(values: Sequence[Any], kinds: set[type]) -> Any:
     """An array, unless that would change a value, as it does to a large int among floats."""
     array = np.array(values)
-    rounded = array.dtype.kind == "f" and int in kinds and array.tolist() != list(values)
-    if array.dtype.hasobject or (
-        rounded and any(type(v) is int and abs(v) > 2**53 for v in values)
-    ):
-        return list(values)
-    return array
+    widened = array.dtype.kind == "f" and int in kinds
+    rounded = widened and any(type(value) is int and abs(value) > 2**53 for value in values)
+    return list(values) if rounded or array.dtype.hasobject else array
 
 
 def uncollate(batch: Any, count: int) -> list[Any]:

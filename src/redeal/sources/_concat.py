@@ -76,6 +76,15 @@ class ConcatSource:
         blocks = [getattr(part.dataset, "block_sizes", [part.length]) for part in self._parts]
         return np.concatenate(blocks).astype(np.int64)
 
+    @property
+    def _block_bytes(self) -> Ints:
+        """What each block takes in its file; 0 where that is not known."""
+        parts = [part.dataset for part in self._parts]
+        unknown = [np.zeros(len(getattr(part, "block_sizes", [0])), np.int64) for part in parts]
+        return np.concatenate(
+            [getattr(p, "_block_bytes", u) for p, u in zip(parts, unknown, strict=True)]
+        )
+
     def __repr__(self) -> str:
         return f"ConcatSource(<{len(self._parts)} parts, {len(self)} examples>)"
 

@@ -46,7 +46,7 @@ def open(
             For Parquet, `columns`. For tokens, `dtype`, `sequence_length` and `overlap`. For
             lines, tar and images, `max_example_bytes` (256 MiB). For CIFAR-10, `usage`.
 
-    Example:
+    Examples:
         >>> import tempfile
         >>> import numpy as np
         >>> with tempfile.TemporaryDirectory() as folder:
