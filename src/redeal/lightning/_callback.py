@@ -41,7 +41,7 @@ class ElasticData(Callback):
             `loader.seek` put the loader, or else from the top of the checkpoint's epoch. It is for
             a checkpoint that has no position, or for data that was changed on purpose.
 
-    Example:
+    Examples:
         >>> trainer = Trainer(callbacks=[ElasticData()], max_epochs=3, logger=False)
     """
 

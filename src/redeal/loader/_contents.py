@@ -21,7 +21,7 @@ def contents(step: Step, axes: dict[str, bool]) -> list[str]:
     """
     count = len(step.indices)
     slots = np.flatnonzero(step.valid).tolist()
-    return [digest(_plain(_example(step.data, slot, count, axes, ""))) for slot in slots]
+    return [digest(plain(_example(step.data, slot, count, axes, ""))) for slot in slots]
 
 
 def _example(batch: Any, slot: int, count: int, axes: dict[str, bool], path: str) -> Any:
@@ -46,19 +46,19 @@ def _fits(part: Any, count: int) -> bool:
     return is_collection(part) and not isinstance(part, Mapping) and len(part) == count
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """A value in the types that `digest` takes, without what collation adds or changes."""
     if isinstance(value, str | bytes | int | float) or value is None:
         return int(value) if isinstance(value, float) and value.is_integer() else value
     if isinstance(value, Mapping):
-        fields = [(str(key), _plain(value[key])) for key in sorted(value, key=str)]
+        fields = [(str(key), plain(value[key])) for key in sorted(value, key=str)]
         return [field for field in fields if field[1] is not None]
     if isinstance(value, tuple | list):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         value = value.double() if value.is_floating_point() else value
     if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
         array = np.asarray(value)
-        return array if array.ndim and array.dtype.kind in "biufc" else _plain(array.tolist())
-    return _plain(vars(value)) if hasattr(value, "__dict__") else repr(value)
+        return array if array.ndim and array.dtype.kind in "biufc" else plain(array.tolist())
+    return plain(vars(value)) if hasattr(value, "__dict__") else repr(value)

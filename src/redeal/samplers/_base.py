@@ -54,6 +54,7 @@ class Sampler:
     # The library's own samplers define `__len__`, `_take` and `_identity`, and set these.
     _bound: int | None = None  # every index is below this, and the one just below it can occur
     _is_shard: bool = False  # the order is already one rank's part, so it is not sharded again
+    _caches: tuple[str, ...] = ("_listed",)  # attributes that a pickle leaves out
 
     def __len__(self) -> int:
         """The positions in one epoch."""
@@ -118,7 +119,7 @@ class Sampler:
         return f"{type(self).__name__}({self._describe()})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_listed"}
+        return {name: value for name, value in vars(self).items() if name not in self._caches}
 
     def _take(self, positions: Ints, epoch: int) -> Ints:
         """`take` for positions that are known to be in range, and at least one.
@@ -187,6 +188,17 @@ class Sampler:
             vars(self)["_listed"] = Listed(self)
         listed: Sampler = vars(self)["_listed"]
         return listed
+
+
+class Seeded(Sampler):
+    """A sampler of the library's whose seed is one of its arguments."""
+
+    _seed: int
+
+    @property
+    def seed(self) -> int:
+        """The seed of the order."""
+        return self._seed
 
 
 def is_listed(sampler: Sampler) -> bool:

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from redeal.errors import SamplerError, brief, check_int, check_seed
 from redeal.randomness import Ints, derive_key, permute, words
 from redeal.samplers._arrays import as_counts
-from redeal.samplers._base import Sampler
+from redeal.samplers._base import Seeded
 from redeal.samplers._recent import Recent
 
 _MAX_LANES = 2**20
@@ -35,7 +35,7 @@ class _Line:
     windows: Ints  # the place where each window starts, then the line's end
 
 
-class BlockShuffleSampler(Sampler):
+class BlockShuffleSampler(Seeded):
     """A permutation that draws from about `window` blocks at a time.
 
     Each epoch shuffles the blocks and cuts that order into `lanes` parts of equal example count.
@@ -116,11 +116,6 @@ class BlockShuffleSampler(Sampler):
         divisors = [lanes for lanes in range(1, most + 1) if period % lanes == 0]
         lanes = max(divisors, key=lambda lanes: (gcd(lanes, _RANKS_A_NODE), lanes))
         return cls(sizes, window=window, lanes=lanes, run=period // lanes, seed=seed)
-
-    @property
-    def seed(self) -> int:
-        """The seed of the order."""
-        return self._seed
 
     def __len__(self) -> int:
         return self._size

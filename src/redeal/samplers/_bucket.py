@@ -11,11 +11,11 @@ from redeal.errors import SamplerError, brief, check_int, check_seed
 from redeal.layout import ceil_div
 from redeal.randomness import CHUNK, Ints, derive_key, permute, words
 from redeal.samplers._arrays import as_counts, as_vector
-from redeal.samplers._base import Sampler
+from redeal.samplers._base import Seeded
 from redeal.samplers._recent import Recent
 
 
-class BucketSampler(Sampler):
+class BucketSampler(Seeded):
     """A permutation in buckets of similar length, so that batches need little padding.
 
     Each epoch shuffles the examples, sorts them by length within windows of `window` buckets, and
@@ -47,11 +47,6 @@ class BucketSampler(Sampler):
         self._sorted = min(self._bucket * self._window, max(self._size, 1))
         self._span = self._sorted * max(CHUNK // self._sorted, 1)
         self._spans: Recent[tuple[int, int], Ints] = Recent(2)
-
-    @property
-    def seed(self) -> int:
-        """The seed of the order."""
-        return self._seed
 
     def __len__(self) -> int:
         return self._size

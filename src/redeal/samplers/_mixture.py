@@ -15,7 +15,7 @@ import numpy as np
 
 from redeal.errors import MAX_SIZE, SamplerError, brief, check_int, check_seed, check_size
 from redeal.randomness import CHUNK, Ints, derive_key, digest, permute, words
-from redeal.samplers._base import Sampler
+from redeal.samplers._base import Sampler, Seeded
 from redeal.samplers._blend import Blend
 from redeal.samplers._custom import as_sampler
 
@@ -38,7 +38,7 @@ class _Stage:
         return counts
 
 
-class MixtureSampler(Sampler):
+class MixtureSampler(Seeded):
     """Several sources blended by weight, with indices into their `ConcatSource`.
 
     At every prefix of a stage, each source's count is within 4 of its exact share. A source goes
@@ -100,11 +100,6 @@ class MixtureSampler(Sampler):
         for start, shares in self._check_stages(weights, {} if schedule is None else schedule):
             self._stages.append(self._next_stage(start, shares))
         self._starts = np.array([stage.start for stage in self._stages], dtype=np.int64)
-
-    @property
-    def seed(self) -> int:
-        """The seed of the order."""
-        return self._seed
 
     def __len__(self) -> int:
         return self._count

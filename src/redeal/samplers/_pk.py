@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from redeal.errors import SamplerError, check_flag, check_int, check_seed
 from redeal.layout import ceil_div
 from redeal.randomness import CHUNK, Ints, derive_key, words
-from redeal.samplers._base import Sampler
+from redeal.samplers._base import Seeded
 from redeal.samplers._decks import Counts, deal
 from redeal.samplers._labels import as_classes
 from redeal.samplers._sorting import stable_order
@@ -20,7 +20,7 @@ _SHORTEST_PERIOD = 4096
 _MAX_K = 2**20
 
 
-class PKSampler(Sampler):
+class PKSampler(Seeded):
     """Groups of `k` examples of one class. No group is split between ranks.
 
     Classes take turns, and a class goes through all its examples before any returns. Both carry on
@@ -45,6 +45,8 @@ class PKSampler(Sampler):
         >>> len(PKSampler(labels, k=2, p=2))
         12
     """
+
+    _caches = ("_cut_table",)
 
     def __init__(
         self,
@@ -81,11 +83,6 @@ class PKSampler(Sampler):
         # Where groups are cut short, the turns of the classes repeat after this many epochs, which
         # lets one table say how often each class has been cut before any epoch.
         self._period = ceil_div(_SHORTEST_PERIOD, len(self._sizes)) * len(self._sizes)
-
-    @property
-    def seed(self) -> int:
-        """The seed of the order."""
-        return self._seed
 
     def __len__(self) -> int:
         return self._count
@@ -155,8 +152,3 @@ class PKSampler(Sampler):
             f"<{self._bound} labels in {len(self._sizes)} classes>, k={self.group_size}, "
             f"p={self._p}, shuffle={self._shuffle}, num_samples={self._count}, seed={self._seed}"
         )
-
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        state.pop("_cut_table", None)
-        return state

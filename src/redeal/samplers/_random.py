@@ -9,10 +9,10 @@ import numpy as np
 
 from redeal.errors import SamplerError, check_flag, check_int, check_seed, check_size
 from redeal.randomness import Ints, below, derive_key, digest, permute, unpermute, words
-from redeal.samplers._base import Sampler
+from redeal.samplers._base import Seeded
 
 
-class RandomSampler(Sampler):
+class RandomSampler(Seeded):
     """A random order that is computed, not stored.
 
     Args:
@@ -45,11 +45,6 @@ class RandomSampler(Sampler):
             raise SamplerError(
                 f"num_samples={self._count} cannot be drawn from size=0: pass a larger size"
             )
-
-    @property
-    def seed(self) -> int:
-        """The seed of the order."""
-        return self._seed
 
     def __len__(self) -> int:
         return self._count

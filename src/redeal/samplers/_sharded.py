@@ -23,6 +23,7 @@ class DatasetShard(Sampler):
     It is the same in every epoch. Shards with the same id from equal loaders are equal.
     """
 
+    _caches = ("indices",)
     _is_shard = True
 
     def __init__(self, loader: ShardedLoader, shard_id: int) -> None:
@@ -64,11 +65,6 @@ class DatasetShard(Sampler):
 
     def _describe(self) -> str:
         return f"shard_id={self._id}, total_shards={self.total_shards}, <{len(self)} indices>"
-
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        state.pop("indices", None)
-        return state
 
 
 @dataclass(frozen=True)

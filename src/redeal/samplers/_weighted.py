@@ -12,13 +12,13 @@ from redeal.errors import SamplerError, brief, check_flag, check_int, check_seed
 from redeal.randomness import Ints, derive_key, digest
 from redeal.randomness._exponential import Floats
 from redeal.samplers._arrays import as_entries, as_vector
-from redeal.samplers._base import Sampler
+from redeal.samplers._base import Seeded
 from redeal.samplers._draws import Lottery, race
 from redeal.samplers._labels import as_classes
 from redeal.samplers._recent import Recent
 
 
-class WeightedRandomSampler(Sampler):
+class WeightedRandomSampler(Seeded):
     """Draws from the first `len(weights)` examples, each in proportion to its weight.
 
     A zero weight is never drawn, and any positive one can be. With replacement any position is
@@ -38,6 +38,8 @@ class WeightedRandomSampler(Sampler):
         >>> list(WeightedRandomSampler([0, 3, 0, 1], replacement=False, seed=1))
         [1, 3]
     """
+
+    _caches = ("_lottery",)
 
     def __init__(
         self,
@@ -79,11 +81,6 @@ class WeightedRandomSampler(Sampler):
         classes = as_classes(labels)
         return cls((1.0 / np.bincount(classes))[classes], num_samples, replacement, seed=seed)
 
-    @property
-    def seed(self) -> int:
-        """The seed of the order."""
-        return self._seed
-
     def __len__(self) -> int:
         return self._count
 
@@ -117,11 +114,6 @@ class WeightedRandomSampler(Sampler):
             f"<{len(self._weights)} weights>, num_samples={self._count}, "
             f"replacement={self._replacement}, seed={self._seed}"
         )
-
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        state.pop("_lottery", None)
-        return state
 
 
 def as_weights(values: Any) -> Floats:

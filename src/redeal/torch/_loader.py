@@ -50,7 +50,7 @@ class DataLoader(Loader):
             `multiprocessing_context`, `worker_init_fn`, `timeout` and `prefetch_factor` (which is
             `prefetch`). `in_order=False` is refused.
 
-    Example:
+    Examples:
         >>> loader = DataLoader(range(6), global_batch_size=4, shuffle=False)
         >>> list(loader)
         [tensor([0, 1, 2, 3]), tensor([4, 5])]

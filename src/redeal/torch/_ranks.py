@@ -10,10 +10,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import Subset
 
 from redeal.errors import SamplerError, brief
-from redeal.loader._contents import _plain
+from redeal.loader._contents import plain
 from redeal.loader._loader import Loader
 from redeal.randomness import digest
 from redeal.sources._readers import as_reader
@@ -98,11 +98,11 @@ def _probe(dataset: Any) -> str:
     """
     if isinstance(dataset, Subset):
         return digest(_probe(np.asarray(dataset.indices)), _probe(dataset.dataset))
-    reader = as_reader(dataset.tensors if isinstance(dataset, TensorDataset) else dataset)
+    reader = as_reader(dataset)
     if not (reader.inert and reader.columnar):
         return ""
     rows = np.array([at * (reader.length - 1) // (_PROBES - 1) for at in range(_PROBES)])
-    return digest(_plain(reader.columns(rows)))
+    return digest(plain(reader.columns(rows)))
 
 
 def _gather(value: Any, group: dist.ProcessGroup | None) -> list[Any]:

@@ -26,7 +26,7 @@ class DistributedSampler(_distributed.DistributedSampler, data.DistributedSample
     on the same world size, in the saved epoch, without going through the indices before. A later
     epoch that `set_epoch` asked for starts at its top, and an earlier one is an error.
 
-    Example:
+    Examples:
         >>> sampler = DistributedSampler(range(10), num_replicas=2, rank=1, shuffle=False)
         >>> list(data.DataLoader(range(10), batch_size=3, sampler=sampler))
         [tensor([1, 3, 5]), tensor([7, 9])]

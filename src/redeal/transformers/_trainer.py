@@ -52,7 +52,7 @@ else:
 class TrainerMixin(_Base):  # type: ignore[misc]
     """What `Trainer` adds, for a subclass of the Transformers Trainer. Put it first.
 
-    Example:
+    Examples:
         >>> class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
         ...     pass
     """
@@ -264,7 +264,7 @@ class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
         sampler: The order of `train_dataset`, as for `redeal.Loader`. By default it is shuffled
             with `data_seed`, else `seed`.
 
-    Example:
+    Examples:
         >>> issubclass(Trainer, transformers.Trainer)
         True
     """

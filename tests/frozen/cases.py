@@ -1,0 +1,199 @@
+"""A state of every kind: how it was saved, and how a run goes on from it.
+
+`python -m tests.frozen.cases` writes the files of cases that have none. It never rewrites one.
+"""
+
+import json
+import tempfile
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+import redeal
+from redeal import StatefulShardSampler
+from redeal.streams import build_transform
+from tests.frozen import frameworks
+
+HERE = Path(__file__).parent
+FOLLOWING = 60
+
+
+class Computed(redeal.Sampler):
+    def __len__(self):
+        return 50
+
+    def take(self, positions, epoch=0):
+        return (np.asarray(positions) * 7 + epoch) % 50
+
+
+class Listed(redeal.Sampler):
+    def __iter__(self):
+        return iter(range(self.epoch, 50 + self.epoch))
+
+
+SAMPLERS = {
+    "sequential": lambda: redeal.SequentialSampler(50, start=1),
+    "random": lambda: redeal.RandomSampler(50, seed=1),
+    "random-huge": lambda: redeal.RandomSampler(10**12, seed=2**64 - 1),
+    "random-long": lambda: redeal.RandomSampler(70, num_samples=999, seed=1),
+    "random-draws": lambda: redeal.RandomSampler(50, True, seed=1),
+    "weighted": lambda: redeal.WeightedRandomSampler(np.arange(50) / 7, seed=1),
+    "weighted-race": lambda: redeal.WeightedRandomSampler(np.arange(50) / 7, None, False, seed=1),
+    "subset": lambda: redeal.SubsetSampler(range(100, 0, -2)),
+    "subset-random": lambda: redeal.SubsetRandomSampler(range(100, 0, -2), 40, seed=1),
+    "pk": lambda: redeal.PKSampler(np.arange(70) % 9, 2, p=4, seed=1),
+    "bucket": lambda: redeal.BucketSampler(np.arange(50) * 13 % 17, 8, window=2, seed=1),
+    "block": lambda: redeal.BlockShuffleSampler([5, 0, 9, 7] * 3, window=4, lanes=2, run=4, seed=1),
+    "mixture": lambda: redeal.MixtureSampler(
+        {"a": 20, "b": 90},
+        {"a": 0.3, "b": 0.7},
+        50,
+        schedule={30: {"a": 1}, 90: {"a": 1, "b": 1}},
+        samplers={"a": redeal.SequentialSampler(20)},
+        seed=1,
+    ),
+    "over": lambda: redeal.RandomSampler(50, seed=1).over(range(100, 0, -2)),
+    "computed": Computed,
+    "listed": Listed,
+}
+FILES = {
+    "parquet": ("rows.parquet", {}),
+    "jsonl": ("rows.jsonl", {}),
+    "text": ("rows.jsonl", {"format": "text"}),
+    "gzip": ("rows.jsonl.gz", {}),
+    "tar": ("rows.tar", {}),
+    "npy": ("rows.npy", {}),
+    "tokens": ("rows.bin", {"dtype": "uint16", "sequence_length": 3, "overlap": 1}),
+    "images": ("images", {}),
+}
+
+
+def endless(loader):
+    while True:
+        for step in loader.steps():
+            yield from step.indices[step.valid].tolist()
+
+
+class Together:
+    """A `Loader`, saved after some steps on 2 ranks and resumed on 1."""
+
+    def __init__(self, make_options, steps=9):
+        self.make_options, self.steps = make_options, steps
+
+    def save(self):
+        loader = redeal.Loader(**self.make_options(), global_batch_size=8, rank=1, world_size=2)
+        for _ in range(self.steps):
+            next(loader.steps())
+        return loader.state_dict()
+
+    def resume(self, state):
+        loader = redeal.Loader(**self.make_options(), global_batch_size=8)
+        loader.load_state_dict(state)
+        return endless(loader)
+
+
+class OwnPace:
+    """Ranks that have been resharded once, unevenly."""
+
+    def __init__(self, form, merged=False, **options):
+        self.form, self.merged, self.options = form, merged, options
+        self.custom = {"sampler": options["sampler"]} if "sampler" in options else {}
+
+    def states(self, ranks):
+        for number, rank in enumerate(ranks):
+            rank.next_indices(9)
+            rank.commit(5 - 2 * number)
+        return [getattr(rank, self.form)() for rank in ranks]
+
+    def save(self):
+        ranks = [StatefulShardSampler("photos", 50, r, 3, 2, **self.options) for r in range(3)]
+        merged = redeal.consolidate(self.states(ranks), **self.custom)
+        states = self.states(
+            [StatefulShardSampler.reshard(merged, r, 2, **self.custom) for r in (0, 1)]
+        )
+        return redeal.consolidate(states, **self.custom) if self.merged else states[1]
+
+    def resume(self, state):
+        if self.merged:
+            rank = StatefulShardSampler.reshard(state, 0, 1, **self.custom)
+        elif self.form == "state":
+            rank = StatefulShardSampler.from_state(state, **self.custom)
+        else:
+            rank = StatefulShardSampler("photos", 50, 1, 2, **self.options)
+            rank.load_state_dict(state)
+        yield from rank
+        rank.start_epoch(3)
+        yield from rank
+
+
+class Stream:
+    def __init__(self, *transforms, taken=100):
+        self.config, self.taken = {"_name": "compose", "transforms": list(transforms)}, taken
+
+    def node(self):
+        return build_transform(self.config, rank=1, seed=1).build(range(300))
+
+    def save(self):
+        node = self.node()
+        list(islice(node, self.taken))
+        return node.state_dict()
+
+    def resume(self, state):
+        node = self.node()
+        node.reset(state)
+        yield from node
+        node.reset()
+        yield from node
+
+
+def over_files(name, options):
+    with tempfile.TemporaryDirectory() as index:
+        source = redeal.open(HERE / "data" / name, index_dir=index, **options)
+    return {"dataset": source, "sampler": redeal.BlockShuffleSampler.for_source(source, 8, seed=1)}
+
+
+def with_sampler(make):
+    return lambda: {"dataset": range(10**12), "sampler": make()}
+
+
+SHUFFLE = {"_name": "shuffle", "buffer_size": 8}
+CASES = {
+    **{f"loader-{name}": Together(with_sampler(make)) for name, make in SAMPLERS.items()},
+    **{f"files-{name}": Together(lambda f=file: over_files(*f)) for name, file in FILES.items()},
+    "loader-dropped": Together(lambda: {"dataset": range(50), "tail": "drop"}, steps=6),
+    "loader-joined": Together(lambda: {"dataset": redeal.ConcatSource([range(20), range(30)])}),
+    "loader-long-name": Together(lambda: {"dataset": range(50), "source_id": "é" * 300}),
+    "compact": OwnPace("state_dict", shuffle_seed=1, tail="drop"),
+    "compact-custom": OwnPace("state_dict", sampler=SAMPLERS["weighted"]()),
+    "recorded": OwnPace("state", shuffle_seed=1),
+    "recorded-bare": OwnPace("state", tail="drop"),
+    "recorded-custom": OwnPace("state", sampler=Computed()),
+    "consolidated-lazy": OwnPace("state_dict", merged=True, shuffle_seed=1),
+    "consolidated-listed": OwnPace("state", merged=True, shuffle_seed=1),
+    "torch-pass": frameworks.TorchPass(),
+    "torch-lightning": frameworks.Lightning(),
+    "torch-transformers": frameworks.Transformers(),
+    "stream-buffer": Stream(SHUFFLE),
+    "stream-draining": Stream(SHUFFLE, taken=296),
+    "stream-replay": Stream({**SHUFFLE, "checkpoint": "replay"}, taken=270),
+    "stream-pipeline": Stream(
+        {"_name": "shard", "world_size": 2}, SHUFFLE, {"_name": "batch", "batch_size": 2}, taken=40
+    ),
+}
+
+
+def following(name):
+    state = redeal.load_state(HERE / "states" / f"{name}.json")
+    return list(islice(CASES[name].resume(state), FOLLOWING))
+
+
+if __name__ == "__main__":
+    for name, case in CASES.items():
+        path = HERE / "states" / f"{name}.json"
+        if not path.exists():
+            if name.endswith("bare"):
+                path.write_text(case.save().to_json())
+            else:
+                redeal.save_state(path, case.save())
+            path.with_suffix(".next").write_text(json.dumps(following(name)) + "\n")
