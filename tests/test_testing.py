@@ -1,12 +1,15 @@
 """`check_resume` passes sound loaders and catches each way of being unsound."""
 
+import dataclasses
+import enum
 import random
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 
-from redeal import Loader
+from redeal import Loader, SamplerError, SampleTail
 from redeal.testing import check_resume
 
 
@@ -25,6 +28,8 @@ def sound(kind=Loader, dataset=range(23), **options):
         sound(transform=lambda index, rng: (rng.random(2), str(index))),
         sound(transform=lambda index, rng: np.zeros(index % 3)),
         sound(dataset=[{"a": 1}, {"b": 2.5}, {"a": 2.5, "c": {"d": 1}}, {"c": None}] * 4),
+        sound(transform=lambda index, rng: {"as long as the batch": [index] * 5}),
+        sound(transform=lambda index, rng: (SampleTail.PAD, enum.Enum("Colour", "red").red)),
         lambda r, w: Loader(range(9), global_batch_size=4, rank=r, world_size=w),
     ],
 )
@@ -90,3 +95,24 @@ def test_augmentation_from_a_global_generator_fails_unless_data_is_left_out():
     with pytest.raises(AssertionError, match=r"step 0 differs.*other contents"):
         check_resume(make_loader)
     check_resume(make_loader, compare_data=False)
+
+
+@dataclasses.dataclass(slots=True)
+class Batch:
+    x: np.ndarray
+
+
+@pytest.mark.parametrize(
+    "collate_fn",
+    [np.concatenate, partial(np.stack, axis=1), lambda rows: Batch(np.stack(rows)), pd.DataFrame],
+)
+def test_contents_are_compared_whatever_shape_collation_gives_them(collate_fn):
+    check_resume(sound(transform=lambda index, rng: rng.random(5), collate_fn=collate_fn))
+    with pytest.raises(AssertionError, match="other contents"):
+        check_resume(sound(transform=lambda *_: np.random.rand(5), collate_fn=collate_fn))
+
+
+@pytest.mark.parametrize("make_loader", [lambda: None, sound()(), lambda rank, world_size: []])
+def test_what_is_no_factory_is_refused(make_loader):
+    with pytest.raises(SamplerError, match=r"\(rank, world_size\)"):
+        check_resume(make_loader)

@@ -62,6 +62,11 @@ def check_size(name: str, value: Any, minimum: int = 0) -> int:
     if (columns := columns_of(value)) is None:
         sized = is_collection(value)
         return check_int(f"len({name})" if sized else name, len(value) if sized else value, minimum)
+    return check_int(f"len({name})", count_rows(name, columns), minimum)
+
+
+def count_rows(name: str, columns: Mapping[Any, Any]) -> int:
+    """Return the length that all the columns must have."""
     lengths = {}
     for key, column in columns.items():
         if not is_collection(column):
@@ -72,7 +77,7 @@ def check_size(name: str, value: Any, minimum: int = 0) -> int:
             f"the columns of {name} have unequal lengths, {brief(lengths, 300)}: "
             "every column needs one entry for each example"
         )
-    return check_int(f"len({name})", max(lengths.values(), default=0), minimum)
+    return max(lengths.values(), default=0)
 
 
 def is_collection(value: Any) -> bool:
@@ -85,7 +90,24 @@ def columns_of(dataset: Any) -> Mapping[Any, Any] | None:
     """The columns of a dataset that is a dict or tuple of them, else None."""
     if isinstance(dataset, tuple) and all(map(is_collection, dataset)):
         return dict(enumerate(dataset))
-    return dataset if isinstance(dataset, Mapping) else None
+    if not isinstance(dataset, Mapping) or (0 in dataset and len(dataset) - 1 in dataset):
+        return None  # a dict that is keyed by index holds examples
+    return dataset
+
+
+def is_table(dataset: Any) -> bool:
+    """Whether it is of pandas, Arrow or Polars, where an int looks up a label or a column."""
+    packages = {cls.__module__.partition(".")[0] for cls in type(dataset).__mro__}
+    return not packages.isdisjoint(("pandas", "pyarrow", "polars"))
+
+
+def is_one_shot(iterable: Any) -> bool:
+    """Whether it is an iterator that `iter` leaves where it stands."""
+    if not isinstance(iterable, Iterator):
+        return False
+    # A class may rewind itself in `__iter__`, but not with a bare `return self`.
+    code = getattr(type(iterable).__iter__, "__code__", None)
+    return code is None or not code.co_names
 
 
 def check_flag(name: str, value: Any) -> bool:

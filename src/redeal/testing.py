@@ -5,17 +5,17 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
+from functools import partial
 from itertools import cycle, pairwise, zip_longest
 from typing import Any, NamedTuple
 
-from redeal.errors import SamplerError, brief, check_int
-from redeal.loader._contents import contents
+from redeal.errors import SamplerError, brief, check_int, is_collection
+from redeal.loader._contents import Contents, Splitter
 from redeal.loader._factory import build_loader, commit_step
 
 __all__ = ["check_resume"]
 
 _MakeLoader = Callable[..., Any]
-_Axes = dict[str, bool] | None  # None compares no data
 
 
 class _Seen(NamedTuple):
@@ -23,7 +23,7 @@ class _Seen(NamedTuple):
 
     epoch: int
     indices: list[int]
-    contents: list[str]
+    contents: Contents
 
 
 def check_resume(
@@ -46,6 +46,7 @@ def check_resume(
         epochs: The length of the run.
         compare_data: Compare each example's contents as well as its index. Turn it off if
             `collate_fn` makes an example depend on the rest of its share, as padding does.
+            A part of a batch whose first axis is not its examples is compared on one rank only.
 
     Raises:
         AssertionError: Naming the first step that differs, and the resume that led to it.
@@ -63,13 +64,13 @@ def check_resume(
     if world_sizes is None:
         groups = first.global_batch_size // getattr(first.sampler, "group_size", 1)
         world_sizes = range(1, min(groups, 3) + 1)
+    if not is_collection(world_sizes) or not len(world_sizes):
+        raise SamplerError(f"world_sizes={brief(world_sizes)} lists none: pass some, as in (1, 2)")
     worlds = [check_int("a world size", size, 1) for size in world_sizes]
-    if not worlds:
-        raise SamplerError("world_sizes is empty: pass at least one, as in (1, 2, 3)")
-    axes: _Axes = {} if compare_data else None
+    splitter = Splitter(partial(build_loader, make_loader)) if compare_data else None
     epoch_ends, reference = [0], list[_Seen]()
     for _ in range(epochs):
-        reference += _one_pass([first], axes)
+        reference += _one_pass([first], splitter)
         epoch_ends.append(len(reference))
 
     middles = [(start + end) // 2 for start, end in pairwise(epoch_ends)]
@@ -79,7 +80,7 @@ def check_resume(
     # A fault can hide behind the next cut, so these go on undisturbed across an epoch's end.
     runs += [([cut], worlds[::-1]) for cut in (middles[0], epoch_ends[1])]
     for cuts, layouts in runs:
-        _check_run(make_loader, reference, cuts, layouts, axes)
+        _check_run(make_loader, reference, cuts, layouts, splitter)
 
 
 def _check_run(
@@ -87,7 +88,7 @@ def _check_run(
     reference: list[_Seen],
     cuts: list[int],
     worlds: list[int],
-    axes: _Axes,
+    splitter: Splitter | None,
 ) -> None:
     state, done = None, 0
     for stop, world in zip([*cuts, len(reference)], cycle(worlds)):
@@ -99,7 +100,7 @@ def _check_run(
                 loader.load_state_dict(json.loads(state))
         while done < stop:
             before = done
-            with closing(_one_pass(loaders, axes)) as steps:
+            with closing(_one_pass(loaders, splitter)) as steps:
                 for seen in steps:
                     if problem := _difference(reference[done], seen):
                         raise AssertionError(f"step {done} differs {story}: {problem}")
@@ -120,17 +121,17 @@ def _difference(expected: _Seen, seen: _Seen) -> str | None:
             f"expected indices {brief(expected.indices, 200)} of epoch {expected.epoch}, "
             f"got {brief(seen.indices, 200)} of epoch {seen.epoch}"
         )
-    for index, then, now in zip(seen.indices, expected.contents, seen.contents, strict=False):
-        if then != now:
-            return (
-                f"index {index} has other contents. Draw randomness from the `rng` that "
-                "`transform` is given; if `collate_fn` pads or mixes a share, "
-                "pass compare_data=False"
-            )
-    return None
+    if seen.contents.matches(expected.contents):
+        return None
+    triples = zip(seen.indices, expected.contents.examples, seen.contents.examples, strict=False)
+    what = next((f"index {index}" for index, then, now in triples if then != now), "the batch")
+    return (
+        f"{what} has other contents. Draw randomness from the `rng` that `transform` is given; "
+        "if `collate_fn` pads or mixes a share, pass compare_data=False"
+    )
 
 
-def _one_pass(loaders: list[Any], axes: _Axes) -> Generator[_Seen, None, None]:
+def _one_pass(loaders: list[Any], splitter: Splitter | None) -> Generator[_Seen, None, None]:
     for shares in zip_longest(*(loader.steps() for loader in loaders)):
         present = [step for step in shares if step is not None]
         if len(present) < len(shares):
@@ -141,5 +142,5 @@ def _one_pass(loaders: list[Any], axes: _Axes) -> Generator[_Seen, None, None]:
         for loader in loaders:
             commit_step(loader)
         indices = [index for step in present for index in step.indices[step.valid].tolist()]
-        data = [] if axes is None else [text for step in present for text in contents(step, axes)]
-        yield _Seen(present[0].epoch, indices, data)
+        data = [splitter.contents(step) for step in present] if splitter else []
+        yield _Seen(present[0].epoch, indices, Contents.joined(data))

@@ -25,6 +25,7 @@ def factory(kind=redeal.Loader, **options):
 sound = factory(auto_commit=False, transform=lambda index, rng: rng.random())
 restarts, skips, dies = factory(Restarts), factory(Skips), factory(Dies)
 unseeded = factory(transform=lambda index, rng: random.random())
+exits = lambda rank, world_size: exit()
 no_loader = lambda rank, world_size: [1, 2]
 """
 
@@ -90,6 +91,8 @@ def test_a_rank_that_dies_on_resuming_fails_the_drill(run):
         ("missing.jsonl", "missing.jsonl does not exist"),
         ("--loader mine:absent", "could not be imported"),
         ("--loader mine:no_loader", "the factory returned [1, 2]"),
+        ("--loader mine:exits", "exited with None"),
+        ("--format text", "how to open DATA"),
         ("--loader mine:sound --batch 4", "--batch cannot go with --loader"),
     ],
 )

@@ -1,7 +1,12 @@
+import os
+import signal
 import subprocess
 import sys
+import time
 
 import pytest
+
+import redeal
 
 COMMANDS = ["drill", "plan", "quality", "state show", "state check", "state merge"]
 
@@ -19,3 +24,22 @@ def test_the_module_runs_and_draws_no_progress_into_a_pipe():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert result.stdout == "Index 4 is at position 4 of epoch 0: step 1, rank 0.\n"
     assert result.stderr == ""
+
+
+def test_it_tells_its_version(run):
+    assert run("--version") == f"redeal {redeal.__version__}\n"
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_drill_leaves_nothing_behind(number, tmp_path):
+    command = [sys.executable, "-m", "redeal", "drill", "--epochs=999", "--max-steps=99999"]
+    settings = {"env": {**os.environ, "TMPDIR": str(tmp_path)}, "start_new_session": True}
+    drill = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **settings)
+    while not list(tmp_path.iterdir()):
+        assert drill.poll() is None
+        time.sleep(0.05)
+    time.sleep(0.5)
+    os.killpg(drill.pid, number)
+    assert "Traceback" not in drill.communicate(timeout=60)[1]
+    assert drill.returncode == 128 + number
+    assert not list(tmp_path.iterdir())

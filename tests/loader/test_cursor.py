@@ -162,6 +162,16 @@ def test_a_loader_copies_with_its_position_in_the_middle_of_a_pass():
     loader = counting(num_workers=1)
     batches = iter(loader)
     next(batches)
-    for twin in (pickle.loads(pickle.dumps(loader)), copy.deepcopy(loader)):
+    for twin in (pickle.loads(pickle.dumps(loader)), copy.deepcopy(loader), copy.copy(loader)):
         assert firsts(twin) == [3, 6, 9]
     assert firsts(batches) == [3, 6, 9]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_passes_that_restart_do_not_disturb_each_other(workers):
+    loader = counting(restart=True, num_workers=workers)
+    assert [(int(a[0]), int(next(iter(loader))[0])) for a in loader] == [
+        (n, 0) for n in (0, 3, 6, 9)
+    ]
+    next(iter(loader))
+    assert (loader.peek().position, loader.steps_left) == (0, 4)

@@ -151,10 +151,18 @@ def test_collate_fn_gets_a_list_of_examples(dataset):
     assert next(iter(in_order(dataset, collate_fn=lambda examples: examples))) == [0, 1, 2, 3]
 
 
-def test_a_dataset_that_returns_too_few_examples_is_an_error():
-    class Short(Items):
-        def __getitems__(self, indices):
-            return indices[1:]
+class ShortLists(Items):
+    def __getitems__(self, indices):
+        return indices[1:]
 
+
+class ShortColumns(Items):
+    def read_batch(self, indices):
+        return {"x": indices[1:]}
+
+
+@pytest.mark.parametrize("kind", [ShortLists, ShortColumns])
+@pytest.mark.parametrize("transform", [None, lambda index, rng: index])
+def test_a_dataset_that_returns_too_few_examples_is_an_error(kind, transform):
     with pytest.raises(SamplerError, match="3 examples for 4 indices"):
-        list(in_order(Short(), transform=lambda index, rng: index))
+        list(in_order(kind(), transform=transform))

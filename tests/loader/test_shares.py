@@ -3,7 +3,15 @@
 import numpy as np
 import pytest
 
-from redeal import Loader, RandomSampler, Sampler, SamplerError, SampleTail
+from redeal import (
+    ConcatSource,
+    Loader,
+    MixtureSampler,
+    RandomSampler,
+    Sampler,
+    SamplerError,
+    SampleTail,
+)
 from tests.loader.ranks import Ranks, flat
 
 
@@ -153,3 +161,20 @@ def test_a_listed_order_that_leaves_the_dataset_fails_on_every_rank_before_its_e
     list(loader)
     with pytest.raises(SamplerError, match="position 5 of epoch 1, reaches index 5"):
         next(iter(loader))
+
+
+def test_a_look_before_the_launcher_has_started_does_not_settle_on_one_rank(monkeypatch):
+    loader = Loader(range(6), global_batch_size=6, shuffle=False)
+    assert len(loader.peek().data) == 6
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert next(iter(loader)).tolist() == [3, 4, 5]
+    monkeypatch.setenv("RANK", "0")
+    assert loader.rank == 1
+
+
+@pytest.mark.parametrize("parts", [{"b": range(9), "a": range(9)}, [range(12), range(6)]])
+def test_a_mixture_whose_sources_are_not_the_joined_parts_is_refused(parts):
+    mixture = MixtureSampler({"a": 9, "b": 9}, {"a": 1, "b": 2}, 30)
+    with pytest.raises(SamplerError, match="same datasets in the same order"):
+        Loader(ConcatSource(parts), sampler=mixture, global_batch_size=3)

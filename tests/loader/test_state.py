@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 
 from redeal import ConcatSource, Loader, RandomSampler, SequentialSampler, StateError
@@ -107,3 +108,9 @@ def test_joined_datasets_match_by_their_leading_parts():
     refused(state, "source_id", ConcatSource([b, a, c]), **order)
     refused(state, "source_id", ConcatSource([a, Named(30, "other"), c]), **order)
     refused(state, "length", ConcatSource([a]), **order)
+
+
+def test_numbers_that_came_back_as_numpy_scalars_are_read():
+    loader = Loader(range(1000), global_batch_size=10)
+    loader.load_state_dict({**saved(), "consumed": np.int64(10), "epoch": np.array(0)})
+    assert loader.state_dict() == saved()

@@ -396,3 +396,9 @@ def test_load_next_reads_a_dataset_of_columns_by_row():
         {"x": 11, "pair": ("b", 1)},
         {"x": 13, "pair": ("d", 3)},
     ]
+
+
+def test_load_next_refuses_a_table_that_would_be_read_by_label():
+    series = pytest.importorskip("pandas").Series([10, 11], index=[1, 0])
+    with pytest.raises(SamplerError, match="not indexed by row"):
+        StatefulShardSampler("rows", 2, 0, 1).load_next(series, 2)

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import pickle
 import random
@@ -167,9 +168,9 @@ def test_an_order_is_listed_once_an_epoch():
     assert listed == [0, 1, 2]
 
 
-def test_a_listed_order_is_left_out_of_a_pickle():
-    sampler = Rotated(5000, 7).over(redeal.SequentialSampler(5000))
-    list(sampler)
+def test_a_users_sampler_pickles_without_the_listing_that_take_made():
+    sampler = Rotated(5000, 7)
+    sampler.take([0])
     assert len(pickle.dumps(sampler)) < 2000
 
 
@@ -274,3 +275,73 @@ def test_a_users_own_attribute_may_be_called_length():
             return iter(range(self._length))
 
     assert Counted().take([2, 0]).tolist() == [2, 0]
+
+
+def passes(sampler, count=3, **options):
+    loader = redeal.Loader(range(99), sampler=sampler, global_batch_size=99, **options)
+    return [next(iter(loader)).tolist() for _ in range(count)]
+
+
+def test_a_take_and_a_len_that_read_self_epoch_see_the_epoch_they_are_asked_about():
+    class Growing(Sampler):
+        def __len__(self):
+            return 1 + self.epoch
+
+        def take(self, positions, epoch=0):
+            return np.asarray(positions) + 10 * self.epoch
+
+    assert passes(Growing()) == [[0], [10, 11], [20, 21, 22]]
+
+
+def test_a_take_that_draws_afresh_each_time_is_refused():
+    class Impure(Sampler):
+        def __len__(self):
+            return 50
+
+        def take(self, positions, epoch=0):
+            return np.random.permutation(50)[positions]
+
+    with pytest.raises(SamplerError, match="other indices each time"):
+        passes(Impure())
+
+
+def test_odd_but_sound_iterables_are_listed_each_epoch():
+    class Refilled(list):
+        def set_epoch(self, epoch):
+            self[:] = [epoch]
+
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(Sampler):
+        def __iter__(self):
+            yield self.epoch
+
+    class Rewinding:
+        def set_epoch(self, epoch):
+            self.first = epoch
+
+        def __iter__(self):
+            self.left = [self.first]
+            return self
+
+        def __next__(self):
+            if not self.left:
+                raise StopIteration
+            return self.left.pop()
+
+    for sampler in (Refilled(), Frozen(), Rewinding()):
+        assert passes(sampler) == [[0], [1], [2]]
+
+
+def test_the_loaders_seed_reaches_a_listed_order_under_over():
+    def order(seed):
+        inner = data.RandomSampler(range(20))
+        return passes(redeal.SequentialSampler(20).over(inner), 1, seed=seed)
+
+    assert order(1) == order(1) != order(2)
+
+
+def test_a_pickled_loader_goes_on_in_an_order_that_could_not_be_listed_again():
+    sampler = data.RandomSampler(range(12), generator=torch.Generator().manual_seed(0))
+    loader = redeal.Loader(range(12), sampler=sampler, global_batch_size=4)
+    next(iter(loader))
+    assert np.array_equal(list(pickle.loads(pickle.dumps(loader))), list(loader))

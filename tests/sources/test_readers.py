@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 import torch
 
-from redeal import Loader
+from redeal import ConcatSource, Loader
 
 
 def first(dataset, **options):
@@ -81,3 +81,35 @@ def test_a_tensor_dataset_is_gathered_unless_a_subclass_reads_it_otherwise():
     values = torch.tensor([10, 20, 30])
     assert torch.equal(first(torch.utils.data.TensorDataset(values))[0], values[[2, 0]])
     assert first(Negated(values))[0].tolist() == [-30, -10]
+
+
+@pytest.mark.parametrize("make", [pa.array, lambda values: pd.Series(values, dtype="Int64")])
+def test_a_missing_value_is_none_and_rounds_no_other(make):
+    assert first(make([None, 0, 2**60 + 1])) == [2**60 + 1, None]
+
+
+def test_a_column_of_equal_lists_is_stacked():
+    assert first(pa.table({"t": [[1, 2], [3, 4], [5, 6]]}))["t"].tolist() == [[5, 6], [1, 2]]
+
+
+def test_a_dict_that_is_keyed_by_index_holds_examples():
+    assert first({0: (1, "a"), 1: (2, "b"), 2: (3, "c")})[1] == ["c", "a"]
+
+
+def test_a_subclasss_own_getitem_is_what_is_read():
+    class Negated(ConcatSource):
+        def __getitem__(self, index):
+            return -super().__getitem__(index)
+
+        def to_pandas(self):
+            raise AssertionError
+
+    assert first(Negated([[10, 20, 30]])).tolist() == [-30, -10]
+
+
+def test_a_subclasss_own_length_is_kept():
+    class Short(torch.utils.data.TensorDataset):
+        def __len__(self):
+            return 4
+
+    assert len(Loader(Short(torch.arange(8)), global_batch_size=1)) == 4

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from redeal import RandomSampler, SamplerError, StateError
+from redeal import Loader, RandomSampler, SamplerError, StateError
 from redeal.streams import IterableSource
 from tests.streams.model import (
     MODES,
@@ -334,3 +334,12 @@ def test_a_state_of_other_data_is_refused_and_changes_nothing(kind, other, messa
 def test_what_cannot_be_a_source_is_refused(value, message):
     with pytest.raises(SamplerError, match=message):
         IterableSource(value)
+
+
+def test_a_loader_as_a_source_goes_back_to_a_state_of_an_epoch_that_it_has_finished():
+    source = IterableSource(Loader(range(8), global_batch_size=2, collate_fn=list))
+    next(source)
+    state, rest = source.state_dict(), list(source)
+    source.reset(state)
+    assert list(source) == rest
+    assert len(rest) == 3

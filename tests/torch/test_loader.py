@@ -263,3 +263,16 @@ def test_it_is_no_subclass_of_torchs_loader():
 def test_what_would_break_the_promise_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         DataLoader(range(8), global_batch_size=4, **options)
+
+
+def test_a_batch_that_cannot_leave_its_worker_is_an_error_and_not_a_hang():
+    loader = in_order(
+        range(8), num_workers=1, timeout=60, collate_fn=lambda rows: (r for r in rows)
+    )
+    with pytest.raises(TypeError, match="pickle"):
+        list(loader)
+
+
+def test_a_generator_that_was_meant_to_seed_the_order_points_to_seed():
+    with pytest.warns(UserWarning, match="pass seed="):
+        DataLoader(range(8), global_batch_size=4, generator=torch.Generator().manual_seed(1))

@@ -1,5 +1,10 @@
 """The `redeal` command."""
 
+import signal
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
 import typer
 
 from redeal.cli import _drill, _plan, _quality, _state
@@ -29,5 +34,22 @@ _app.command()(_quality.quality)
 _app.add_typer(_state_app, name="state")
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"redeal {version('redeal')}")
+        raise typer.Exit
+
+
+@_app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """The options that come before a command."""
+
+
 def main() -> None:
+    # Unwinding kills the ranks, removes their checkpoints and gives the terminal its cursor back.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     _app(prog_name="redeal")

@@ -58,6 +58,7 @@ def drill(
     """
     with reporting(as_json) as output, tempfile.TemporaryDirectory() as folder:
         worlds = _world_sizes(ranks)
+        given.require_data(data, format, option)
         if loader:
             others = {"DATA": data, "--batch": batch, "--shuffle": shuffle}
             given.refuse_beside("--loader", "which decides that", others)
@@ -132,7 +133,8 @@ def _drill(job: Job, worlds: list[int], max_steps: int, rng: random.Random) -> d
         Counter((read.epoch, index) for read in run for index in read.indices)
         for run in (reference, committed)
     )
-    differing = [n for n, (a, b) in enumerate(zip_longest(reference, committed)) if a != b]
+    pairs = enumerate(zip_longest(reference, committed))
+    differing = [step for step, (then, now) in pairs if not (then and now and then.matches(now))]
     return {
         "ok": not differing and not failure,
         "lost": (wanted - seen).total(),

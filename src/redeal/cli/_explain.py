@@ -107,7 +107,8 @@ def _summary(value: Any) -> Any:
             return f"<{value.dtype} array of shape {tuple(value.shape)}>"
         return _summary(value.tolist())
     if isinstance(value, bytes):
-        return repr(value) if len(value) <= _LARGEST_SHOWN else f"<{len(value):,} bytes>"
+        readable = len(value) <= _LARGEST_SHOWN and value.isascii()
+        return value.decode() if readable else f"<{len(value):,} bytes>"
     plain = isinstance(value, str | int | None) or (
         isinstance(value, float) and math.isfinite(value)
     )

@@ -8,14 +8,14 @@ import signal
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from redeal.cli._output import explain
 from redeal.errors import SamplerError
-from redeal.loader._contents import contents
+from redeal.loader._contents import Contents, Splitter
 from redeal.loader._factory import commit_step
 from redeal.progress._files import load_state, save_state
 
@@ -25,7 +25,10 @@ class Read(NamedTuple):
 
     epoch: int
     indices: list[int]
-    contents: list[str]
+    contents: Contents
+
+    def matches(self, other: Read) -> bool:
+        return self[:2] == other[:2] and self.contents.matches(other.contents)
 
 
 class RankFailed(SamplerError):
@@ -41,7 +44,7 @@ class Job:
     compare_data: bool
     checkpoint: Path
     save_every: int = 0  # never
-    axes: dict[str, bool] = field(default_factory=dict)  # see `contents`
+    splitter: Splitter | None = None  # the first start makes it, and the others use the same
     seconds: float = 0  # spent on steps, without the start of the processes
 
     def saved(self) -> dict[str, Any]:
@@ -54,11 +57,16 @@ class Job:
             for rank in range(world_size):
                 ours, theirs = context.Pipe()
                 process = context.Process(target=_rank, args=(self, rank, world_size, theirs))
-                process.start()
+                # A rank inherits this, and leaves Ctrl-C to the parent, which kills it.
+                handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+                try:
+                    process.start()
+                    ranks.append(process)
+                finally:
+                    signal.signal(signal.SIGINT, handler)
                 theirs.close()
-                ranks.append(process)
                 pipes.append(ours)
-            _gather(pipes)
+            self.splitter = _gather(pipes)[0]
             while True:
                 started = time.perf_counter()
                 shares = _gather(pipes)
@@ -69,10 +77,8 @@ class Job:
                     raise RankFailed(
                         f"rank {shares.index(None)} ran out of steps before the others"
                     )
-                self.axes |= shares[0][1]
-                reads = [read for read, _ in shares]
-                indices = [index for read in reads for index in read.indices]
-                yield Read(reads[0].epoch, indices, [c for read in reads for c in read.contents])
+                indices = [index for share in shares for index in share.indices]
+                yield Read(shares[0].epoch, indices, Contents.joined([s.contents for s in shares]))
         finally:
             for process in ranks:
                 process.kill()
@@ -101,7 +107,6 @@ def _rank(job: Job, rank: int, world_size: int, pipe: Connection) -> None:
         pipe.send(message)
         pipe.recv()
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
     os.dup2(2, 1)  # what a user's loader prints is no part of the report
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size))
     multiprocessing.set_start_method(None, force=True)  # its workers start as they usually do
@@ -109,13 +114,14 @@ def _rank(job: Job, rank: int, world_size: int, pipe: Connection) -> None:
     with suppress(EOFError, BrokenPipeError):
         try:
             loader = job.make_loader(rank, world_size)
+            splitter = job.splitter or (Splitter(job.make_loader) if job.compare_data else None)
             failure, saved = RankFailed, job.saved()
             if "data" in saved:
                 loader.load_state_dict(saved["data"])
-            meet("ready")
+            meet(splitter)
             for done, step in enumerate(_steps(loader, job.epochs), saved["steps"] + 1):
-                data = contents(step, job.axes) if job.compare_data else []
-                meet((Read(step.epoch, step.indices[step.valid].tolist(), data), job.axes))
+                data = splitter.contents(step) if splitter else Contents([], None)
+                meet(Read(step.epoch, step.indices[step.valid].tolist(), data))
                 commit_step(loader)
                 if rank == 0 and job.save_every and done % job.save_every == 0:
                     save_state(job.checkpoint, {"steps": done, "data": loader.state_dict()})

@@ -29,6 +29,8 @@ def literal(value: object) -> Text:
 
 def explain(error: BaseException) -> str:
     """One line for an error, with its type unless it is one of ours."""
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
     ours = isinstance(error, SamplerError | ModuleNotFoundError)
     return str(error) if ours else f"{type(error).__name__}: {error}"
 
@@ -64,7 +66,7 @@ def reporting(as_json: bool) -> Iterator[Output]:
     output = Output(as_json)
     try:
         yield output
-    except typer.Exit:
+    except (typer.Exit, BrokenPipeError):  # Typer ends quietly when the reader has gone
         raise
     except Exception as error:
         Console(stderr=True).print(literal(f"Error: {explain(error)}"), soft_wrap=True)

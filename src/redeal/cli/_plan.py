@@ -63,6 +63,7 @@ def plan(
       redeal plan --state data.json --batch 256 --world-size 8 --find 31337
     """
     with reporting(as_json) as output:
+        given.require_data(data, format, option)
         saved = None if state is None else read_state(state)
         if state is not None:
             others = {"--epoch": epoch, "--seed": seed, "--shuffle": shuffle}

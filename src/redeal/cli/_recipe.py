@@ -71,7 +71,12 @@ def open_data(
             own[name] = json.loads(text)
         except ValueError:
             own[name] = text
-    return open_source(paths, format=format, **own)
+    return open_source(paths, **{"format": format, **own})
+
+
+def require_data(paths: list[str] | None, format: str | None, options: list[str] | None) -> None:
+    if (format or options) and not paths:
+        raise SamplerError("--format and --option say how to open DATA: pass that too")
 
 
 def make_order(shuffle: Shuffle, dataset: Any, batch: int, seed: int) -> Sampler:
@@ -132,4 +137,12 @@ class Imported:
                     f"--loader {self.name} could not be imported ({error}): "
                     "write it as module:function, with the module in this folder or installed"
                 ) from None
-            return build_loader(factory, rank, world_size)
+            except SystemExit as error:
+                raise SamplerError(
+                    f"--loader {self.name} exited with {error.code!r} as it was imported: "
+                    'put the script\'s own work under `if __name__ == "__main__"`'
+                ) from None
+            try:
+                return build_loader(factory, rank, world_size)
+            except SystemExit as error:
+                raise SamplerError(f"--loader {self.name} exited with {error.code!r}") from None

@@ -2,63 +2,119 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+import dataclasses
+import enum
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from redeal.errors import is_collection
+from redeal.errors import SamplerError, is_collection
 from redeal.loader._step import Step
 from redeal.randomness import digest
 
 
-def contents(step: Step, axes: dict[str, bool]) -> list[str]:
-    """The digests of a step's valid examples.
+class Contents(NamedTuple):
+    """What a step held, on one rank or on all."""
 
-    `axes` notes which parts of a batch run over its examples. Each is decided where it is first
-    seen, so start with a whole global batch: in a share of two, a pair of columns looks like a
-    pair of examples.
+    examples: list[str]  # a digest of each valid example
+    rest: str | None  # of what belongs to no one example; None unless one rank has the whole step
+
+    @classmethod
+    def joined(cls, shares: list[Contents]) -> Contents:
+        examples = [example for share in shares for example in share.examples]
+        return cls(examples, shares[0].rest if len(shares) == 1 else None)
+
+    def matches(self, other: Contents) -> bool:
+        comparable = None not in (self.rest, other.rest)
+        return self.examples == other.examples and not (comparable and self.rest != other.rest)
+
+
+class Splitter:
+    """Takes batches apart. A part runs over the examples if its length follows the share's.
+
+    One batch cannot show that: two columns look like two examples. So it starts from the first
+    share on one rank and on two.
     """
-    count = len(step.indices)
-    slots = np.flatnonzero(step.valid).tolist()
-    return [digest(plain(_example(step.data, slot, count, axes, ""))) for slot in slots]
+
+    def __init__(self, make_loader: Callable[[int, int], Any]) -> None:
+        self._fixed: set[str] = set()  # the parts whose length does not follow
+        whole = _first_step(make_loader(0, 1))
+        with suppress(SamplerError):  # the batch is too small for two, so it is never split
+            half = _first_step(make_loader(0, 2))
+            if whole and half:
+                self._compare(whole.data, half.data, (len(whole.indices), len(half.indices)), "")
+
+    def contents(self, step: Step) -> Contents:
+        rest: list[Any] = []
+        examples = self._split(step.data, len(step.indices), "", rest)
+        valid = np.flatnonzero(step.valid).tolist()
+        return Contents([digest(plain(examples[slot])) for slot in valid], digest(plain(rest)))
+
+    def _compare(self, whole: Any, half: Any, counts: tuple[int, int], path: str) -> None:
+        if not (_fits(whole, counts[0]) and _fits(half, counts[1])):
+            self._fixed.add(path)
+            parts, others = _parts(whole) or {}, _parts(half) or {}
+            for key in parts.keys() & others.keys():
+                self._compare(parts[key], others[key], counts, f"{path}/{key}")
+
+    def _split(self, batch: Any, count: int, path: str, rest: list[Any]) -> list[Any]:
+        if path not in self._fixed and _fits(batch, count):
+            rows = getattr(batch, "iloc", batch)
+            return [rows[slot] for slot in range(count)]
+        if (parts := _parts(batch)) is None:
+            rest.append(batch)
+            return [None] * count
+        columns = [self._split(part, count, f"{path}/{key}", rest) for key, part in parts.items()]
+        rows = [[column[slot] for column in columns] for slot in range(count)]
+        return (
+            rows
+            if isinstance(batch, tuple | list)
+            else [dict(zip(parts, r, strict=True)) for r in rows]
+        )
 
 
-def _example(batch: Any, slot: int, count: int, axes: dict[str, bool], path: str) -> Any:
-    if isinstance(batch, Mapping):
-        return {key: _example(batch[key], slot, count, axes, f"{path}/{key}") for key in batch}
-    is_sequence = isinstance(batch, tuple | list)
-    if not is_sequence and not hasattr(batch, "ndim"):
-        fields = getattr(batch, "__dict__", None)
-        return _example(fields, slot, count, axes, path) if fields else None
-    path = f"{path}:{type(batch).__name__}"
-    if path not in axes:
-        holds_columns = is_sequence and all(_fits(part, count) for part in batch)
-        axes[path] = _fits(batch, count) and not holds_columns
-    if axes[path] and _fits(batch, count):
-        return batch[slot]
-    if is_sequence:
-        return [_example(part, slot, count, axes, f"{path}/{at}") for at, part in enumerate(batch)]
-    return None
+def _first_step(loader: Any) -> Step | None:
+    with closing(loader.steps()) as steps:
+        return next(steps, None)
 
 
 def _fits(part: Any, count: int) -> bool:
-    return is_collection(part) and not isinstance(part, Mapping) and len(part) == count
+    indexed = isinstance(part, tuple | list) or hasattr(part, "ndim")
+    return indexed and is_collection(part) and len(part) == count
 
 
-def plain(value: Any) -> Any:
+def _parts(batch: Any) -> Mapping[Any, Any] | None:
+    """The fields of a container."""
+    if isinstance(batch, tuple | list):
+        return dict(enumerate(batch))
+    if dataclasses.is_dataclass(batch):
+        return {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
+    return batch if isinstance(batch, Mapping) else None
+
+
+def plain(value: Any, within: tuple[int, ...] = ()) -> Any:
     """A value in the types that `digest` takes, without what collation adds or changes."""
     if isinstance(value, str | bytes | int | float) or value is None:
         return int(value) if isinstance(value, float) and value.is_integer() else value
-    if isinstance(value, Mapping):
-        fields = [(str(key), plain(value[key])) for key in sorted(value, key=str)]
-        return [field for field in fields if field[1] is not None]
+    if id(value) in within:
+        return None
+    within = (*within, id(value))
     if isinstance(value, tuple | list):
-        return [plain(item) for item in value]
+        return [plain(item, within) for item in value]
+    if (parts := _parts(value)) is not None:
+        fields = [(str(key), plain(parts[key], within)) for key in sorted(parts, key=str)]
+        return [field for field in fields if field[1] is not None]
     if hasattr(value, "detach"):
-        value = value.detach().cpu()
+        value = value.detach().cpu().to_dense()
         value = value.double() if value.is_floating_point() else value
     if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
         array = np.asarray(value)
-        return array if array.ndim and array.dtype.kind in "biufc" else plain(array.tolist())
-    return plain(vars(value)) if hasattr(value, "__dict__") else repr(value)
+        return (
+            array if array.ndim and array.dtype.kind in "biufc" else plain(array.tolist(), within)
+        )
+    if hasattr(value, "__dict__") and not isinstance(value, enum.Enum):
+        return plain(vars(value), within)
+    # The default text of an object holds its address, which differs from run to run.
+    return text if " at 0x" not in (text := repr(value)) else type(value).__name__

@@ -13,7 +13,7 @@ from redeal.environment import globals_restored, seed_globals
 from redeal.errors import SamplerError, brief
 from redeal.loader._plan import Share
 from redeal.randomness import derive_key
-from redeal.sources._collate import collate
+from redeal.sources._collate import collate, column_lengths
 from redeal.sources._readers import Reader
 
 # Quoted, since naming it would import numpy.random along with redeal.
@@ -70,9 +70,13 @@ class Job:
         if not self.reader.inert:
             self._seed("read", share)
         try:
-            return Loaded(read(share.indices), {})
+            data = read(share.indices)
         except Exception as error:
             whole = error
+        else:
+            if not self.reader.inert:
+                self._check_count(data, len(share.indices))
+            return Loaded(data, {})
         # Only reading them one by one can tell which example it was.
         failed: dict[int, str] = {}
         for slot in range(len(share.indices)):
@@ -86,16 +90,22 @@ class Job:
         indices[list(failed)] = indices[first_good(failed)]
         return Loaded(read(indices), failed)
 
+    def _check_count(self, data: Any, count: int) -> None:
+        if self.in_columns:
+            lengths = column_lengths(data) or [count]
+        else:  # torch lets `__getitems__` hand anything to a `collate_fn` that expects it
+            lengths = [count if self.collate_fn and not self.transform else len(data)]
+        if count not in lengths:
+            raise SamplerError(
+                f"the dataset returned {lengths[0]} examples for {count} indices: "
+                "it must return one for each"
+            )
+
     def _each(self, share: Share, fetched: Loaded | None) -> Loaded:
         """Go through the examples one by one, each with the generators of its position."""
         count = len(share.indices)
         examples = [None] * count if fetched is None else list(fetched.data)
         failed = {} if fetched is None else dict(fetched.failed)
-        if len(examples) != count:
-            raise SamplerError(
-                f"the dataset returned {len(examples)} examples for {count} indices: "
-                "it must return one for each"
-            )
         for slot in range(count):
             if slot in failed:
                 continue

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 import weakref
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
-from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -95,7 +95,7 @@ class Loader:
                 raise SamplerError(f"{name}={brief(function)} cannot be called: pass a function")
         if source_id is not None and not isinstance(source_id, str):
             raise SamplerError(f"source_id={brief(source_id)} is not text: pass a str")
-        order, seed = choose_order(reader.length, sampler, shuffle, seed)
+        order, seed = choose_order(dataset, reader.length, sampler, shuffle, seed)
         self._batch = check_int("global_batch_size", global_batch_size, 1)
         if self._batch % order.group_size:
             raise SamplerError(
@@ -115,6 +115,8 @@ class Loader:
         self._last_step: Step | None = None
         self._live_feed: weakref.ref[Feed] | None = None
         self._given_ranks = rank, world_size
+        self._settled_ranks: tuple[int, int] | None = None
+        self._passes = 0
         if world_size is not None:
             self._fit(*check_rank(0 if rank is None else rank, world_size))
 
@@ -174,6 +176,7 @@ class Loader:
         if not cursor.begin_pass():
             return
         epoch = self.epoch
+        self._passes = mine = self._passes + 1
         # If the cursor is moved under a pass, what was read ahead is dropped and the pass follows.
         while self.epoch == epoch:
             with closing(self._open_feed()) as feed:
@@ -182,7 +185,15 @@ class Loader:
                         feed.close()  # a caller that counts steps never asks for one more
                     self._last_step = step = self._step(share, loaded)
                     cursor.advance(share.end)
-                    yield step
+                    try:
+                        yield step
+                    except GeneratorExit:
+                        if self._restart and self._passes == mine:
+                            cursor.seek(0, 0)  # where the next pass will start
+                        raise
+                    if self._restart and self._passes != mine:  # each such pass is its own
+                        self._passes = mine = self._passes + 1
+                        cursor.advance(share.end)
                     if cursor.head is not share.end:
                         break
                     if share.end.finished:
@@ -232,12 +243,21 @@ class Loader:
             f"epoch={at.epoch}, position={at.position})"
         )
 
+    def __copy__(self) -> Loader:
+        twin = object.__new__(type(self))
+        vars(twin).update(self.__getstate__(), _cursor=copy.copy(self._cursor))
+        return twin
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_last_step": None, "_live_feed": None}
 
-    @cached_property
+    @property
     def _ranks(self) -> tuple[int, int]:
-        return self._fit(*resolve_rank(*self._given_ranks))
+        ranks = self._settled_ranks or self._fit(*resolve_rank(*self._given_ranks))
+        # A world of one is not settled: a launcher may come after a first look at the data.
+        if ranks[1] > 1:
+            self._settled_ranks = ranks
+        return ranks
 
     def _fit(self, rank: int, world_size: int) -> tuple[int, int]:
         group = self._run.sampler.group_size
@@ -273,8 +293,8 @@ class Loader:
         for slot, message in loaded.failed.items():
             warnings.warn(message, stacklevel=4)
             indices[slot], valid[slot] = indices[first_good(loaded.failed)], False
-        # Other ranks cannot know what was masked here, so the divisor does not depend on it.
-        weights = self._weights(valid * (self._ranks[1] / (share.end.position - share.position)))
+        # Other ranks cannot know what was masked here, so the rest weigh what they would have.
+        weights = self._weights(valid * share.weight)
         return Step(loaded.data, indices, valid, share.end.epoch, share.position, weights)
 
     def _weights(self, weights: NDArray[np.floating[Any]]) -> Any:

@@ -22,6 +22,7 @@ class Share(NamedTuple):
     start: int  # the share's first position; the others follow it
     indices: Ints
     real: int  # how many are not fillers; the fillers come last
+    weight: float  # of each of those
 
 
 def plan(
@@ -45,7 +46,7 @@ def plan(
         for row in indices.reshape(count, len(mine)):
             left -= 1
             end = Mark(at.epoch, position + size, not left)
-            yield Share(position, end, position + offset, row, real)
+            yield Share(position, end, position + offset, row, real, world_size / size)
             position += size
         # Growing by degrees keeps the first step cheap, even if it is the only one taken.
         ahead = 4 * count

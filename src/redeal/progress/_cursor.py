@@ -32,6 +32,11 @@ class Cursor:
         self._empty_pass = False
         self.layout(0)
 
+    def __copy__(self) -> Cursor:
+        twin = object.__new__(Cursor)
+        vars(twin).update(vars(self), _uncommitted=self._uncommitted.copy())
+        return twin
+
     def layout(self, epoch: int) -> Steps:
         """How an epoch falls into steps. There is always at least one."""
         length = self._sampler._length(epoch)

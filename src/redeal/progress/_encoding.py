@@ -19,6 +19,8 @@ def decode_state(state: Any, form: type[_State], what: str, version: int = 1) ->
     """Check a state dict against its form. `what` names it in errors, as in "loader state"."""
     if not isinstance(state, Mapping):
         raise StateError(f"{brief(state)} is not a {what}: pass the dict that was saved")
+    # Some checkpoint libraries give numbers back as arrays of no dimensions.
+    state = {key: v.item() if getattr(v, "ndim", None) == 0 else v for key, v in state.items()}
     found = state.get("version")
     if type(found) is int and found > version:
         raise StateError(
@@ -26,7 +28,7 @@ def decode_state(state: Any, form: type[_State], what: str, version: int = 1) ->
             "upgrade redeal"
         )
     try:
-        decoded = msgspec.convert(dict(state), form)
+        decoded = msgspec.convert(state, form)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise StateError(
             f"the {what} is damaged, or is another kind of state: {error}. "

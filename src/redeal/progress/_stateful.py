@@ -16,6 +16,7 @@ from redeal.errors import (
     check_rank,
     check_size,
     columns_of,
+    is_table,
 )
 from redeal.layout import SampleTail, Shard
 from redeal.progress._compact import CompactState, read_compact
@@ -427,6 +428,11 @@ def _read(dataset: Any, indices: list[int]) -> list[Any]:
         rows = zip(*(_read(column, indices) for column in columns.values()), strict=True)
         named = isinstance(dataset, Mapping)
         return [dict(zip(columns, row, strict=True)) if named else row for row in rows]
+    if is_table(dataset):
+        raise SamplerError(
+            f"a {type(dataset).__name__} is not indexed by row: pass its `to_numpy()`, or take "
+            "`next_indices` and select the rows yourself"
+        )
     # Look on the class: a wrapper's `__getattr__` would hand out the method of what it wraps.
     if getattr(type(dataset), "__getitems__", None) is None:
         return [dataset[index] for index in indices]

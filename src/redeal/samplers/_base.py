@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from redeal.samplers._batching import BatchingSampler
     from redeal.samplers._wrapper import DistributedWrapper
 
-_PROBES = 1024
 _LONGEST_SEARCH = 2**32
 _ITERATION_CHUNK = 8 * CHUNK
 
@@ -137,11 +136,13 @@ class Sampler:
         """The algorithm's name and version, then every argument that shapes the order."""
         if is_listed(self):
             return ("listed/1", self._listing().fingerprint)
-        length = len(self)
-        count = min(length, _PROBES)
-        spread = np.array([at * (length - 1) // max(count - 1, 1) for at in range(count)], np.int64)
-        probes = [np.asarray(self.take(spread.copy(), epoch)).tolist() for epoch in (0, 1) if count]
-        return ("probed/1", length, self.group_size, probes)
+        from redeal.samplers._custom import Computed
+
+        return Computed(self).probed()
+
+    def _keyed(self, seed: int) -> Sampler:
+        """This order, with any part of it that is listed and has no seed keyed by `seed`."""
+        return self
 
     def _past(self, epoch: int, consumed: int) -> str:
         """A digest of the order up to a cursor. A state loads wherever this is the same."""

@@ -5,13 +5,14 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from redeal.environment import globals_restored, seed_globals
-from redeal.errors import MAX_SEED, SamplerError, brief, check_int
+from redeal.errors import MAX_SEED, SamplerError, brief, check_int, is_one_shot
 from redeal.randomness import CHUNK, Ints, derive_key, digest
 from redeal.samplers._arrays import as_counts
 from redeal.samplers._base import Sampler, is_listed
@@ -20,8 +21,10 @@ from redeal.samplers._subset import SubsetSampler
 
 MAX_LISTED = 2**28
 
-# A listing borrows the global generators, so there is one at a time.
-_LISTING = threading.RLock()
+_PROBES, _FIRST_PROBES = 1024, 16
+
+# The global generators and a user's `self.epoch` are borrowed by one thread at a time.
+_BORROWING = threading.RLock()
 
 
 def as_sampler(order: Any, seed: int = 0, name: str = "sampler") -> Sampler:
@@ -34,14 +37,14 @@ def as_sampler(order: Any, seed: int = 0, name: str = "sampler") -> Sampler:
         if is_listed(order):
             return Listed(order, seed)
         if type(order).take is Sampler.take:
-            return order
+            return order._keyed(seed)
         return Computed(order)
     if all(hasattr(order, attribute) for attribute in ("sampler", "batch_size", "drop_last")):
         raise SamplerError(
             f"{name}={brief(order)} yields batches, not indices: pass its `.sampler`, "
             "and set the batch size on the loader"
         )
-    if isinstance(order, Iterator):
+    if is_one_shot(order):
         raise SamplerError(
             f"{name}={brief(order)} can be read only once, so it can be neither repeated nor "
             "resumed: pass a list, or an object whose `__iter__` starts again"
@@ -51,7 +54,9 @@ def as_sampler(order: Any, seed: int = 0, name: str = "sampler") -> Sampler:
             f"{name}={brief(order)} is not an order: pass a Sampler, a torch-style sampler or a "
             "list of indices"
         )
-    if isinstance(order, Sequence) or hasattr(order, "__array__"):
+    if not hasattr(order, "set_epoch") and (
+        isinstance(order, Sequence) or hasattr(order, "__array__")
+    ):
         return SubsetSampler(as_counts(name, order, copy=False))
     return Listed(order, seed)
 
@@ -70,8 +75,27 @@ class _Custom(Sampler):
         self.group_size = check_int(f"{self._name}.group_size", getattr(order, "group_size", 1), 1)
         self._is_shard = _is_shard(order)
 
+    def __len__(self) -> int:
+        return self._length(self.epoch)
+
     def __repr__(self) -> str:
         return self._name
+
+    @contextmanager
+    def _at(self, epoch: int) -> Iterator[Any]:
+        """The user's object, with `self.epoch` set for as long as it is asked about that epoch."""
+        order = self._order
+        with _BORROWING:
+            before = getattr(order, "epoch", None)
+            try:
+                if isinstance(order, Sampler):
+                    object.__setattr__(order, "epoch", epoch)  # it may be a frozen dataclass
+                yield order
+            finally:
+                if isinstance(order, Sampler):
+                    object.__setattr__(order, "epoch", before)
+                elif isinstance(before, int) and hasattr(order, "set_epoch"):
+                    order.set_epoch(before)
 
 
 def _is_shard(order: Any) -> bool:
@@ -88,13 +112,19 @@ class Computed(_Custom):
 
     def __init__(self, order: Sampler) -> None:
         super().__init__(order)
-        self._size = len(order)
+        if self._probe(0, _FIRST_PROBES) != self._probe(0, _FIRST_PROBES):
+            raise SamplerError(
+                f"{self._name}.take gives other indices each time, so ranks would overlap: "
+                "make it depend only on its arguments, or define `__iter__` instead"
+            )
 
-    def __len__(self) -> int:
-        return self._size
+    def _length(self, epoch: int) -> int:
+        with self._at(epoch) as order:
+            return len(order)
 
     def _take(self, positions: Ints, epoch: int) -> Ints:
-        indices = as_counts(f"{self._name}.take(...)", self._order.take(positions.copy(), epoch))
+        with self._at(epoch) as order:
+            indices = as_counts(f"{self._name}.take(...)", order.take(positions.copy(), epoch))
         if len(indices) != len(positions):
             raise SamplerError(
                 f"{self._name}.take returned {len(indices)} indices for {len(positions)} "
@@ -104,7 +134,18 @@ class Computed(_Custom):
 
     def _identity(self) -> tuple[Any, ...]:
         # The probe also covers a subclass that changes the `take` of one of ours.
-        return (self._order.fingerprint, *super()._identity())
+        return (self._order.fingerprint, *self.probed())
+
+    def probed(self) -> tuple[Any, ...]:
+        """What stands for the order when its arguments are not known."""
+        probes = [self._probe(epoch, _PROBES) for epoch in (0, 1)]
+        return ("probed/1", self._length(0), self.group_size, probes)
+
+    def _probe(self, epoch: int, most: int) -> list[int]:
+        length = self._length(epoch)
+        count = min(length, most)
+        spread = [at * (length - 1) // max(count - 1, 1) for at in range(count)]
+        return list(self._take(np.array(spread, np.int64), epoch).tolist()) if count else []
 
 
 class Listed(_Custom):
@@ -115,11 +156,9 @@ class Listed(_Custom):
     def __init__(self, order: Any, seed: int = 0) -> None:
         super().__init__(order)
         self._key_seed = seed if self.seed is None else self.seed
-        # A state names the finished epoch while the next one is planned.
-        self._epochs: Recent[int, tuple[Ints, str]] = Recent(2)
-
-    def __len__(self) -> int:
-        return self._length(self.epoch)
+        # A state names the finished epoch while the next one is planned. A copy takes them
+        # along, since a sampler with a generator of its own would list another order.
+        self._epochs: Recent[int, tuple[Ints, str]] = Recent(2, pickled=True)
 
     def _length(self, epoch: int) -> int:
         return len(self._epoch(epoch)[0])
@@ -141,25 +180,16 @@ class Listed(_Custom):
         )
 
     def _epoch(self, epoch: int) -> tuple[Ints, str]:
-        with _LISTING:
+        with _BORROWING:
             return self._epochs.get(epoch, self._list)
 
     def _list(self, epoch: int) -> tuple[Ints, str]:
-        order = self._order
-        before = getattr(order, "epoch", None)
-        with globals_restored():
+        with self._at(epoch) as order, globals_restored():
             seed_globals(derive_key(self._key_seed, "listing", epoch))
-            try:
-                if hasattr(order, "set_epoch"):
-                    order.set_epoch(epoch)
-                if isinstance(order, Sampler):
-                    order.epoch = epoch
-                items = self._collect(iter(order))
-            finally:
-                if isinstance(order, Sampler) and before is not None:
-                    order.epoch = before
-                elif isinstance(before, int) and hasattr(order, "set_epoch"):
-                    order.set_epoch(before)
+            ours = getattr(type(order), "set_epoch", None) is Sampler.set_epoch  # as `_at` did
+            if hasattr(order, "set_epoch") and not ours:
+                order.set_epoch(epoch)
+            items = self._collect(iter(order))
         if self.check:
             self.check(items, epoch)
         return items, digest("listed/1", self.group_size, items)

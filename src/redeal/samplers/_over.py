@@ -17,8 +17,10 @@ from redeal.samplers._sequential import SequentialSampler
 class Over(Composed):
     """What `parent.over(child)` returns: the parent's indices are positions in the child."""
 
-    def __init__(self, parent: Sampler, child: Any) -> None:
-        self._parent, self._child = as_sampler(parent), as_sampler(child, name="child")
+    def __init__(self, parent: Sampler, child: Any, seed: int = 0) -> None:
+        self._given, self._key_seed = (parent, child), seed
+        self._parent = as_sampler(parent, seed)
+        self._child = as_sampler(child, seed, "child")
         self._parts = (parent, child) if hasattr(child, "epoch") else (parent,)
         self._bound = self._child._bound
         self._is_shard = self._parent._is_shard or self._child._is_shard
@@ -41,6 +43,9 @@ class Over(Composed):
         """The parent's seed, else the child's, else None."""
         seed = own_seed(self._parent)
         return own_seed(self._child) if seed is None else seed
+
+    def _keyed(self, seed: int) -> Sampler:
+        return self if seed == self._key_seed else Over(*self._given, seed)
 
     def _length(self, epoch: int) -> int:
         return self._parent._length(epoch)

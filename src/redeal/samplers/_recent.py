@@ -10,14 +10,14 @@ _Value = TypeVar("_Value")
 
 
 class Recent(Generic[_Key, _Value]):
-    """The `limit` values that were made last. It pickles as empty.
+    """The `limit` values that were made last. Unless `pickled`, a pickle or a copy is empty.
 
     The dict is replaced, never changed, so threads and forks need no lock: at worst a value is
     made twice.
     """
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
+    def __init__(self, limit: int, pickled: bool = False) -> None:
+        self._limit, self._pickled = limit, pickled
         self._values: dict[_Key, _Value] = {}
 
     def get(self, key: _Key, make: Callable[[_Key], _Value]) -> _Value:
@@ -26,5 +26,5 @@ class Recent(Generic[_Key, _Value]):
             values = self._values = dict([*values.items(), (key, make(key))][-self._limit :])
         return values[key]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Recent, (self._limit,)
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_values": self._values if self._pickled else {}}

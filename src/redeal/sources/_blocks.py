@@ -123,7 +123,7 @@ class BlockSource(Source):
                 f"{self!r} has read {self._reloads:,} blocks again to serve {self._served:,} "
                 f"examples: the order needs more blocks at once than the {len(self._cache):,} "
                 f"that fit in cache_bytes={self._cache.limit}. Shuffle with "
-                "sampler=redeal.BlockShuffleSampler.for_source(source, global_batch_size); if you "
+                "sampler=redeal.BlockShuffleSampler.for_source(source, first_batch_size); if you "
                 "do already, raise cache_bytes= in redeal.open or use a smaller window",
                 stacklevel=2,
             )

@@ -26,9 +26,10 @@ def collate(examples: Sequence[Any]) -> Any:
     if all(issubclass(kind, tuple) for kind in kinds) and len(set(map(len, examples))) == 1:
         return like(examples[0], [collate(column) for column in zip(*examples, strict=True)])
     if all(hasattr(kind, "__array__") and not issubclass(kind, str | bytes) for kind in kinds):
-        arrays = [np.asarray(example) for example in examples]
-        if len({array.shape for array in arrays}) == 1:
-            return np.stack(arrays)
+        with suppress(TypeError):  # NumPy has no bfloat16
+            arrays = [np.asarray(example) for example in examples]
+            if len({array.shape for array in arrays}) == 1:
+                return np.stack(arrays)
     return list(examples)
 
 
@@ -55,6 +56,15 @@ def uncollate(batch: Any, count: int) -> list[Any]:
         rows = zip(*(uncollate(part, count) for part in parts), strict=True)
         return [like(batch, row) for row in rows] if len(batch) else [like(batch, ())] * count
     return list(batch)
+
+
+def column_lengths(batch: Any) -> list[int]:
+    """The length of every part of a batch that might run over its examples."""
+    if isinstance(batch, Mapping):
+        return [length for part in batch.values() for length in column_lengths(part)]
+    if isinstance(batch, tuple | list):  # of examples, or of columns
+        return [len(batch), *(column_lengths(batch[0]) if batch else ())]
+    return [len(batch)] if getattr(batch, "ndim", 0) else []
 
 
 def like(model: Any, values: Sequence[Any]) -> Any:

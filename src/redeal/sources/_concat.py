@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from redeal.errors import MAX_SIZE, SamplerError, check_int
+from redeal.errors import MAX_SIZE, SamplerError, check_int, is_table
 from redeal.randomness import Ints, digest
 from redeal.sources._collate import collate
 from redeal.sources._readers import as_reader
@@ -32,6 +32,7 @@ class ConcatSource:
     def __init__(self, datasets: Iterable[Any]) -> None:
         parts = datasets.values() if isinstance(datasets, Mapping) else datasets
         self._parts = [as_reader(part, f"datasets[{at}]") for at, part in enumerate(parts)]
+        self._names = list(datasets) if isinstance(datasets, Mapping) else []
         if not self._parts:
             raise SamplerError("datasets=[] has nothing to join: pass at least one dataset")
         starts = [0, *accumulate(part.length for part in self._parts)]
@@ -101,9 +102,5 @@ class ConcatSource:
 
 def source_id_of(dataset: Any) -> str:
     """The name that a dataset gives itself, or "" if it has none."""
-    name = (
-        None
-        if hasattr(dataset, "columns") and hasattr(dataset, "iloc")
-        else getattr(dataset, "source_id", None)
-    )
+    name = None if is_table(dataset) else getattr(dataset, "source_id", None)  # not a column
     return "" if name is None else str(name)

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from redeal.errors import SamplerError, brief, check_size, columns_of, is_collection
+from redeal.errors import SamplerError, brief, columns_of, count_rows, is_collection, is_table
 from redeal.randomness import Ints
 from redeal.sources._collate import collate, like, uncollate
+
+_WAYS = ("read_batch", "__getitems__", "__getitem__")
 
 
 class Reader:
@@ -38,7 +40,8 @@ class _Batches(Reader):
 
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset)
-        self.columnar = _has(dataset, "read_batch")
+        self._ways = _ways(dataset)
+        self.columnar = "read_batch" in self._ways
         # The library's own sources say how they read. A user's subclass may do anything.
         if type(dataset).__module__.startswith("redeal."):
             self.batched = getattr(dataset, "_batched", True)
@@ -46,7 +49,7 @@ class _Batches(Reader):
             self.reads_blocks = getattr(dataset, "_reads_blocks", False)
 
     def examples(self, indices: Ints) -> Sequence[Any]:
-        if _has(self.dataset, "__getitems__"):
+        if "__getitems__" in self._ways:
             examples: Sequence[Any] = self.dataset.__getitems__(indices.tolist())
             return examples
         return uncollate(self.columns(indices), len(indices))
@@ -80,7 +83,7 @@ class _Columns(Reader):
 
     def __init__(self, dataset: Any, columns: Mapping[Any, Any], name: str) -> None:
         self.dataset = dataset
-        self.length = check_size(name, columns)
+        self.length = count_rows(name, columns)
         self._parts = [as_reader(part, f"{name}[{key!r}]") for key, part in columns.items()]
         self.inert = all(part.inert for part in self._parts)
         self.batched = self.columnar = all(part.batched or part.inert for part in self._parts)
@@ -108,9 +111,11 @@ def as_reader(dataset: Any, name: str = "dataset") -> Reader:
             "with `__len__` and `__getitem__`. Open files with redeal.open; for a stream, "
             "see redeal.streams"
         )
-    if _has(dataset, "read_batch") or _reads_whole_batches(dataset):
+    if "read_batch" in _ways(dataset) or _reads_whole_batches(dataset):
         return _Batches(dataset)
-    if _is_torchs(dataset, "__getitem__") and hasattr(dataset, "tensors"):
+    if hasattr(dataset, "tensors") and all(
+        _is_torchs(dataset, n) for n in ("__getitem__", "__len__")
+    ):
         return as_reader(tuple(dataset.tensors), name)  # a `TensorDataset`
     if isinstance(dataset, range):
         return _Range(dataset)
@@ -118,12 +123,12 @@ def as_reader(dataset: Any, name: str = "dataset") -> Reader:
         return _List(dataset)
     if isinstance(dataset, np.ndarray) or _has(dataset, "__dlpack__", "ndim"):
         return _Array(dataset)
-    # Indexing a pandas or Arrow object with an int looks up a label or a column, not a row.
-    if _has(dataset, "to_numpy") or _has(dataset, "to_pandas"):
-        if not _has(dataset, "columns"):
-            return _Array(np.asarray(dataset))
-        keys = getattr(dataset, "column_names", dataset.columns)
-        return as_reader({key: np.asarray(dataset[key]) for key in keys}, name)
+    if is_table(dataset):
+        if not hasattr(type(dataset), "columns"):
+            return as_reader(_column(dataset), name)
+        keys = getattr(type(dataset), "column_names", None) and dataset.column_names
+        columns = {key: _column(dataset[key]) for key in keys or dataset.columns}
+        return _Columns(columns, columns, name)
     if not _has(dataset, "__getitem__"):
         raise SamplerError(
             f"{name}={brief(dataset)} cannot be read by index: "
@@ -137,6 +142,28 @@ def _has(dataset: Any, *names: str) -> bool:
     return all(getattr(type(dataset), name, None) is not None for name in names)
 
 
+def _ways(dataset: Any) -> set[str]:
+    """The reading methods of the last class to define any: its parents' know nothing of it."""
+    for cls in type(dataset).__mro__:
+        if ways := {name for name in _WAYS if vars(cls).get(name) is not None}:
+            return ways
+    return set()
+
+
+def _column(values: Any) -> Any:
+    """A table's column as an array, or as a list where an array would change its values."""
+    if hasattr(values, "hasnans"):  # pandas, whose own dtypes tell a missing value from NaN
+        if values.hasnans and not isinstance(values.dtype, np.dtype):
+            return values.to_numpy(dtype=object, na_value=None).tolist()
+    elif hasattr(values, "to_pylist"):
+        if values.null_count:
+            return values.to_pylist()
+    elif values.null_count():
+        return values.to_list()
+    array = np.asarray(values)
+    return array.tolist() if array.dtype.hasobject else array
+
+
 def _is_torchs(dataset: Any, name: str) -> bool:
     """Whether a method is that of one of torch's own datasets, and not a subclass's."""
     method = getattr(type(dataset), name, None)
@@ -145,7 +172,7 @@ def _is_torchs(dataset: Any, name: str) -> bool:
 
 def _reads_whole_batches(dataset: Any) -> bool:
     """Torch's `Subset` and `StackDataset` have `__getitems__` even when all it does is loop."""
-    if not _has(dataset, "__getitems__"):
+    if "__getitems__" not in _ways(dataset):
         return False
     if not _is_torchs(dataset, "__getitems__"):
         return True

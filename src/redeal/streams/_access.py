@@ -8,7 +8,7 @@ from itertools import compress, islice, repeat
 from operator import length_hint
 from typing import Any
 
-from redeal.errors import MAX_SIZE, SamplerError, StateError, brief
+from redeal.errors import MAX_SIZE, SamplerError, StateError, brief, is_one_shot
 from redeal.streams._node import is_node
 from redeal.streams._states import Access
 
@@ -39,15 +39,6 @@ def access_of(iterable: Any) -> Access:
             "node, a sequence, or an object whose __iter__ starts from the top"
         )
     return "skip"
-
-
-def is_one_shot(iterable: Any) -> bool:
-    """Whether it is an iterator that `iter` leaves where it stands."""
-    if not isinstance(iterable, Iterator):
-        return False
-    # A class may rewind itself in `__iter__`, but not with a bare `return self`.
-    code = getattr(type(iterable).__iter__, "__code__", None)
-    return code is None or not code.co_names
 
 
 def is_hugging_face(iterable: Any) -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from redeal.errors import StateError, brief
-from redeal.streams._access import Tally, access_of, is_hugging_face, is_one_shot, seek, skip
+from redeal.errors import StateError, brief, is_one_shot
+from redeal.streams._access import Tally, access_of, is_hugging_face, seek, skip
 from redeal.streams._node import EpochNode, Item, State
 from redeal.streams._snapshots import same, snapshot
 from redeal.streams._states import SourceState, decode, loading_into
@@ -165,7 +165,8 @@ class IterableSource(EpochNode[Item]):
         self._tally = None
         self._iterator: Iterator[Item] = iter(())
         # The state at the top may be from the last epoch, so there `set_epoch` has the last word.
-        if load and not place.read:
+        # Elsewhere it must not be asked to go back an epoch, which a `Loader` refuses.
+        if load:
             self._load(place)
         if hasattr(iterable, "set_epoch"):
             iterable.set_epoch(place.epoch)

@@ -23,12 +23,9 @@ def check_internals(owner: object, names: tuple[str, ...], package: str, tested:
 
 
 def assign_rank(loader: DataLoader, rank: int, world_size: int) -> None:
-    """Give the framework's data rank to a loader that was given none.
-
-    The loader may have settled on another, if it was used before the processes were launched.
-    """
+    """Give the framework's data rank to a loader that was given none."""
     if loader._given_ranks == (None, None):
-        loader._ranks = loader._fit(rank, world_size)
+        loader._settled_ranks = loader._fit(rank, world_size)
 
 
 def check_agreement(loader: DataLoader, processes: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -96,6 +97,10 @@ class DataLoader(Loader):
             )
         if (factor := options.pop("prefetch_factor", None)) is not None:
             prefetch = check_int("prefetch_factor", factor, 1)
+        if options.get("generator") and seed is None and sampler is None and shuffle is not False:
+            warnings.warn(
+                "generator= seeds only the workers: pass seed= for the order", stacklevel=2
+            )
         if group is not None:
             if (rank, world_size) != (None, None):
                 raise SamplerError(

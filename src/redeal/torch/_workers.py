@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import partial
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -103,13 +104,23 @@ class _Work(Dataset[Any]):
     def __init__(self, job: Job) -> None:
         self.job = job
 
-    def __getitem__(self, request: _Request) -> Loaded | _Failure:
-        try:
+    def __getitem__(self, request: _Request) -> Loaded | _Packed | _Failure:
+        if get_worker_info() is None:
             return self.job.load(*request)
+        try:
+            return _Packed(self.job.load(*request))
         except Exception as error:
-            if get_worker_info() is None:
-                raise
             return _Failure(error)
+
+
+class _Packed:
+    """A batch that arrives as itself. If torch's queue failed to pickle it, the pass would hang."""
+
+    def __init__(self, loaded: Loaded) -> None:
+        self._data = bytes(ForkingPickler.dumps(loaded))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._data,)
 
 
 class _Failure:
