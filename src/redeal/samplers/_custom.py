@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -189,7 +189,7 @@ class Listed(_Custom):
             ours = getattr(type(order), "set_epoch", None) is Sampler.set_epoch  # as `_at` did
             if hasattr(order, "set_epoch") and not ours:
                 order.set_epoch(epoch)
-            items = self._collect(iter(order))
+            items = self._collect(chain(order))  # `iter` is called once, as it may rewind
         if self.check:
             self.check(items, epoch)
         return items, digest("listed/1", self.group_size, items)
