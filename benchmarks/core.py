@@ -7,8 +7,10 @@ table is cached, from the loader's construction to the batch. Import times are f
 from __future__ import annotations
 
 import itertools
+import os
 import subprocess
 import sys
+import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -108,7 +110,7 @@ def images() -> Iterator[Row]:
 
     def gather() -> None:
         batches = (order[at : at + batch] for at in range(0, size, batch))
-        drain((pixels[indices], labels[indices]) for indices in batches)
+        drain((pixels.take(indices, axis=0), labels[indices]) for indices in batches)
 
     ours, bare, theirs = best_seconds(
         lambda: drain(
@@ -126,17 +128,17 @@ def images() -> Iterator[Row]:
 
 
 def importing() -> Iterator[Row]:
-    numpy_alone, both = best_seconds(
-        *(
-            partial(subprocess.check_call, [sys.executable, "-c", f"import {name}"])
-            for name in ("numpy", "redeal")
-        ),
-        repeat=10,
-    )
-    detail = f"{both * 1e3:.0f} ms against {numpy_alone * 1e3:.0f} ms"
-    yield Row(
-        "What `import redeal` adds to NumPy", (both - numpy_alone) * 1e3, "ms", detail, at_most=100
-    )
+    codes = ("import numpy", "import redeal", "from redeal import Loader")
+    with tempfile.TemporaryDirectory() as bytecode:
+        # As after an install, the modules are compiled once and not in every process.
+        settings = {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
+        run = partial(subprocess.check_call, env=os.environ | settings)
+        runs = [partial(run, [sys.executable, "-c", code]) for code in codes]
+        alone, *others = best_seconds(*runs, repeat=10)
+    for code, seconds in zip(codes[1:], others, strict=True):
+        detail = f"{seconds * 1e3:.0f} ms against {alone * 1e3:.0f} ms"
+        added = (seconds - alone) * 1e3
+        yield Row(f"What `{code}` adds to importing NumPy", added, "ms", detail, at_most=100)
 
 
 def rows() -> Iterator[Row]:

@@ -64,7 +64,7 @@ def test_the_first_example_and_the_drill_run_from_a_fresh_install(kind, tmp_path
 
 def test_importing_it_loads_no_library_but_numpy_and_msgspec():
     code = (
-        "import sys, numpy, msgspec; before = set(sys.modules); import redeal; "
+        "import sys, numpy, msgspec; before = set(sys.modules); from redeal import *; "
         "print(*{name.split('.')[0] for name in set(sys.modules) - before})"
     )
     loaded = set(run(sys.executable, "-c", code, cwd=ROOT).split())

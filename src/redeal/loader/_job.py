@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,7 +44,7 @@ class Job:
     convert_columns: Collate | None = None
     seeds_globals: bool = False
 
-    @property
+    @cached_property
     def in_columns(self) -> bool:
         """Whether a batch goes from the dataset to the caller with no example taken out of it."""
         untouched = self.transform is None and self.collate_fn is None
@@ -52,17 +52,21 @@ class Job:
 
     def load(self, share: Share, fetched: Loaded | None = None) -> Loaded:
         """The share's batch. `fetched` is what `fetch` gave, if that was done elsewhere."""
-        borrows = self.seeds_globals and not (self.in_columns and self.reader.inert)
-        with globals_restored() if borrows else nullcontext():
-            if fetched is None and (self.reader.batched or self.reader.inert):
-                fetched = self.fetch(share)
-            if fetched is not None and self.in_columns:
-                convert = self.convert_columns
-                return Loaded(convert(fetched.data), fetched.failed) if convert else fetched
-            if fetched is None or self.transform:
-                fetched = self._each(share, fetched)
-            self._seed("collate", share)
-            return Loaded((self.collate_fn or self.default_collate)(fetched.data), fetched.failed)
+        if not self.seeds_globals or (self.in_columns and self.reader.inert):
+            return self._load(share, fetched)
+        with globals_restored():
+            return self._load(share, fetched)
+
+    def _load(self, share: Share, fetched: Loaded | None) -> Loaded:
+        if fetched is None and (self.reader.batched or self.reader.inert):
+            fetched = self.fetch(share)
+        if fetched is not None and self.in_columns:
+            convert = self.convert_columns
+            return Loaded(convert(fetched.data), fetched.failed) if convert else fetched
+        if fetched is None or self.transform:
+            fetched = self._each(share, fetched)
+        self._seed("collate", share)
+        return Loaded((self.collate_fn or self.default_collate)(fetched.data), fetched.failed)
 
     def fetch(self, share: Share) -> Loaded:
         """Read the share in one call."""

@@ -7,6 +7,7 @@ import warnings
 import weakref
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
+from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -288,14 +289,22 @@ class Loader:
 
     def _step(self, share: Share, loaded: Loaded) -> Step:
         indices = share.indices
-        valid = np.zeros(len(indices), dtype=np.bool_)
-        valid[: share.real] = True
+        valid, weights = _flags(len(indices), share.real, share.weight)
+        valid, weights = valid.copy(), weights.copy()
+        # Other ranks cannot know what is masked here, so the rest weigh what they would have.
         for slot, message in loaded.failed.items():
             warnings.warn(message, stacklevel=4)
-            indices[slot], valid[slot] = indices[first_good(loaded.failed)], False
-        # Other ranks cannot know what was masked here, so the rest weigh what they would have.
-        weights = self._weights(valid * share.weight)
+            indices[slot] = indices[first_good(loaded.failed)]
+            valid[slot] = weights[slot] = 0
+        weights = self._weights(weights)
         return Step(loaded.data, indices, valid, share.end.epoch, share.position, weights)
 
     def _weights(self, weights: NDArray[np.floating[Any]]) -> Any:
         return weights
+
+
+@lru_cache(maxsize=4)
+def _flags(count: int, real: int, weight: float) -> tuple[NDArray[np.bool_], NDArray[Any]]:
+    """A share's `valid` and `weights`, which are the same in all but an epoch's last step."""
+    valid = np.arange(count) < real
+    return valid, valid * weight

@@ -49,7 +49,7 @@ def plan(
             yield Share(position, end, position + offset, row, real, world_size / size)
             position += size
         # Growing by degrees keeps the first step cheap, even if it is the only one taken.
-        ahead = 4 * count
+        ahead = 16 * count
 
 
 def check_reach(

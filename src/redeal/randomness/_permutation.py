@@ -144,17 +144,20 @@ def _tabled_network(key: int, size: int) -> Callable[[Ints], Ints]:
     sizes = np.array([size], dtype=np.int64)
     bits, low_radix, high_radix = _radices(sizes)
     rounds = int(_rounds(sizes)[0])
-    tables = []
-    for number, round_key in enumerate(words(key, np.arange(rounds, dtype=np.int64))[:, None]):
-        inputs, radix = (high_radix, low_radix) if number % 2 else (low_radix, high_radix)
-        shifts = scramble(round_key, np.arange(inputs[0], dtype=np.uint64)) % radix
-        tables.append(shifts.view(np.int64))
+    round_keys = words(key, np.arange(rounds, dtype=np.int64))[:, None]
+    tables = [
+        list((scramble(keys, np.arange(inputs[0], dtype=np.uint64)) % radix).view(np.int64))
+        for keys, inputs, radix in (
+            (round_keys[::2], low_radix, high_radix),
+            (round_keys[1::2], high_radix, low_radix),
+        )
+    ]
     width, mask, top = int(bits[0]), int(low_radix[0]) - 1, high_radix[0]
 
     def network(values: Ints) -> Ints:
         low, high = values & mask, values >> width
         unsigned = high.view(np.uint64)
-        for of_low, of_high in zip(tables[::2], tables[1::2], strict=True):
+        for of_low, of_high in zip(*tables, strict=True):
             high += of_low.take(low, mode="wrap")
             np.minimum(unsigned, unsigned - top, out=unsigned)
             low += of_high.take(high, mode="wrap")

@@ -69,6 +69,6 @@ def column_lengths(batch: Any) -> list[int]:
 
 def like(model: Any, values: Sequence[Any]) -> Any:
     """A dict, tuple or named tuple with the shape of `model` and these values."""
-    if isinstance(model, Mapping):
+    if not isinstance(model, tuple):
         return dict(zip(model, values, strict=True))
     return type(model)(*values) if hasattr(model, "_fields") else tuple(values)

@@ -70,6 +70,13 @@ class _Array(Reader):
         return self.dataset[indices]
 
 
+class _Rows(_Array):
+    """A contiguous NumPy array. `take` is quicker on those, and would copy any other whole."""
+
+    def columns(self, indices: Ints) -> Any:
+        return np.asarray(self.dataset).take(indices, axis=0)
+
+
 class _Range(_Array):
     def examples(self, indices: Ints) -> Sequence[Any]:
         return list(self.columns(indices).tolist())
@@ -121,6 +128,8 @@ def as_reader(dataset: Any, name: str = "dataset") -> Reader:
         return _Range(dataset)
     if type(dataset) in (list, tuple):
         return _List(dataset)
+    if type(dataset) in (np.ndarray, np.memmap) and dataset.flags["C"] and dataset.flags.aligned:
+        return _Rows(dataset)
     if isinstance(dataset, np.ndarray) or _has(dataset, "__dlpack__", "ndim"):
         return _Array(dataset)
     if is_table(dataset):
