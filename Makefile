@@ -27,12 +27,11 @@ bench: .venv/has-all
 docs: .venv/has-docs
 	$(BIN)/mkdocs build --strict
 
-# Torch's own dependencies differ from build to build, so they are left to pip.
+# Pins what is new; delete a line to move it. Torch's GPU libraries depend on its build: pip's job.
 pins: .venv/has-all
 	echo torch==2.13.0 | $(BIN)/uv pip compile requirements/all.txt - --quiet --universal \
-		--python-version 3.10 --no-header --no-annotate --no-emit-package redeal \
-		| grep -vE '^(nvidia|cuda|triton)' > requirements/pins.new
-	mv requirements/pins.new requirements/pins.txt
+		--python-version 3.10 --no-header --no-annotate --no-emit-package redeal -o .venv/pins.txt
+	grep -vE '^(nvidia|cuda|triton)' .venv/pins.txt > requirements/pins.txt
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,6 @@
 """`redeal.open` with a block shuffle, beside Hugging Face `datasets`, WebDataset and pyarrow.
 
-Each format gets about 0.6 GB of data, in 32 shards and more than 512 blocks: rows of an id, a
+Each format gets about 1 GB of data, in 54 shards and more than 512 blocks: rows of an id, a
 label, a score and 1 kB of words, which follow Zipf's law as prose does, or tar examples of a label
 and 8 kB of noise. The files are in the page cache, and every index is built before the clock
 starts. A timed run opens the files and reads a whole epoch in batches of 256, in one process.
@@ -39,7 +39,7 @@ from benchmarks.measure import MIB, Row, best_seconds
 
 BATCH = 256
 CACHE = 256 * MIB
-SHARDS = 32
+SHARDS = 54
 ROWS, GROUP_ROWS = 18_000, 1_000  # in a shard, and in a row group
 MEMBERS, IMAGE_BYTES = 2_000, 8_000
 NAMES = {"parquet": "Parquet", "jsonl": "JSON Lines", "tar": "tar"}
