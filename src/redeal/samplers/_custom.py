@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
@@ -99,12 +98,9 @@ class _Custom(Sampler):
 
 
 def _is_shard(order: Any) -> bool:
-    data = sys.modules.get("torch.utils.data")
-    return bool(
-        getattr(order, "_is_shard", False)
-        or (data and isinstance(order, data.DistributedSampler))
-        or (hasattr(order, "num_replicas") and hasattr(order, "rank"))
-    )
+    """One of ours says so. Torch's, and those modelled on it, have a rank."""
+    ranked = hasattr(order, "num_replicas") and hasattr(order, "rank")
+    return bool(ranked or getattr(order, "_is_shard", False))
 
 
 class Computed(_Custom):
