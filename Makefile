@@ -16,9 +16,10 @@ lint: .venv/has-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# nox needs python3.10 and python3.13 on the PATH, or in pyenv.
 test-all: .venv/has-all test
 	$(BIN)/pytest -m matrix
-	$(BIN)/nox
+	PYENV_VERSION="$$(pyenv versions --bare 2>/dev/null | paste -sd: -)" $(BIN)/nox
 
 # make bench ARGS="--write files" runs one area and puts its table in docs/performance.md.
 bench: .venv/has-all

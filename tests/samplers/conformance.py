@@ -10,6 +10,11 @@ import pytest
 import redeal
 
 
+def torch(part=""):
+    """Torch, or a skip: the golden vectors are also checked where it is not installed."""
+    return pytest.importorskip(f"torch{part}")
+
+
 class Conformance:
     make = None  # the class, or a staticmethod that takes `arguments`
     arguments = {}  # keyword arguments for an epoch of some tens to a few hundred positions
@@ -100,7 +105,7 @@ class Conformance:
         assert len(repr(sampler)) < 300
 
     def test_it_is_a_sampler_for_a_stock_torch_loader(self):
-        data = pytest.importorskip("torch.utils.data")
+        data = torch(".utils.data")
         sampler = self.build()
         loader = data.DataLoader(range(2**62), batch_size=7, sampler=sampler)
         assert [index for batch in loader for index in batch.tolist()] == list(sampler)

@@ -5,7 +5,7 @@ import pytest
 from torch.utils import data
 
 from redeal import BatchingSampler, RandomSampler, SamplerError
-from tests.samplers.test_custom import TorchStyle
+from tests.samplers.users import TorchStyle
 
 
 @pytest.mark.parametrize("size", [0, 1, 6, 7, 57])

@@ -14,6 +14,7 @@ from redeal import Sampler, SamplerError, StateError
 from redeal.samplers import _custom
 from redeal.testing import check_resume
 from tests.samplers.conformance import Conformance
+from tests.samplers.users import Drifting, Growing, Shuffled, TorchStyle
 
 
 class Stride(Sampler):
@@ -35,49 +36,12 @@ class Rotated(Sampler):
         return ((at * self.step + self.epoch) % self.size for at in range(self.size))
 
 
-class Shuffled(Sampler):
-    """Draws from all three global generators."""
-
-    def __init__(self, size):
-        self.size = size
-
-    def __iter__(self):
-        order = np.random.permutation(self.size)[torch.randperm(self.size).numpy()].tolist()
-        random.shuffle(order)
-        return iter(order)
-
-
-class Drifting(Sampler):
-    """Its generator carries on between epochs, so an epoch cannot be reached directly."""
-
-    def __init__(self, size):
-        self.size, self.rng = size, np.random.default_rng(0)
-
-    def __iter__(self):
-        return iter(self.rng.permutation(self.size))
-
-
-class Growing(Sampler):
-    def __iter__(self):
-        return iter(range(10 + self.epoch))
-
-
 class Yields(Sampler):
     def __init__(self, items):
         self.items = items
 
     def __iter__(self):
         return iter(self.items)
-
-
-class TorchStyle:
-    epoch = 0
-
-    def set_epoch(self, epoch):
-        self.epoch = epoch
-
-    def __iter__(self):
-        return iter(np.random.default_rng(self.epoch).permutation(30).tolist())
 
 
 class TestIterForm(Conformance):

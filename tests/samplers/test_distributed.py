@@ -1,8 +1,7 @@
 import pytest
-from torch.utils import data
 
 from redeal import DistributedSampler, RandomSampler, SamplerError
-from tests.samplers.conformance import Conformance
+from tests.samplers.conformance import Conformance, torch
 
 
 class TestConformance(Conformance):
@@ -31,7 +30,9 @@ def test_unshuffled_it_is_torchs_and_shuffled_it_is_torchs_part_of_our_shuffle(
 ):
     shuffle = RandomSampler(size, seed=5).take(range(size), 2).tolist()
     for rank in range(world):
-        theirs = data.DistributedSampler(range(size), world, rank, False, 5, drop_last)
+        theirs = torch(".utils.data").DistributedSampler(
+            range(size), world, rank, False, 5, drop_last
+        )
         ours = DistributedSampler(range(size), world, rank, False, 5, drop_last)
         assert (list(ours), len(ours)) == (list(theirs), len(theirs))
         assert (ours.num_samples, ours.total_size) == (theirs.num_samples, theirs.total_size)

@@ -12,7 +12,7 @@ from redeal import (
     SubsetSampler,
 )
 from tests.samplers.conformance import Conformance
-from tests.samplers.test_custom import Drifting, Growing, Shuffled
+from tests.samplers.users import Drifting, Growing, Shuffled
 
 LABELS = np.arange(40) % 5
 

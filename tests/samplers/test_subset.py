@@ -4,11 +4,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-import torch
 from scipy import stats
 
 from redeal import RandomSampler, SamplerError, SubsetRandomSampler, SubsetSampler
-from tests.samplers.conformance import Conformance
+from tests.samplers.conformance import Conformance, torch
 
 INDICES = [at * at % 97 for at in range(50)]
 
@@ -31,7 +30,8 @@ class TestSubsetRandomSampler(Conformance):
 
 
 @pytest.mark.parametrize(
-    "convert", [list, tuple, iter, np.uint8, pd.Series, pa.array, torch.tensor]
+    "convert",
+    [list, tuple, iter, np.uint8, pd.Series, pa.array, lambda values: torch().tensor(values)],
 )
 def test_the_given_order_and_its_duplicates_are_kept(convert):
     assert list(SubsetSampler(convert([5, 1, 1, 9]))) == [5, 1, 1, 9]

@@ -10,14 +10,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-import torch
 from scipy import stats
 
 import redeal
 from redeal import SamplerError, WeightedRandomSampler
 from redeal.randomness import derive_key, words
 from redeal.randomness._exponential import exponential
-from tests.samplers.conformance import Conformance
+from tests.samplers.conformance import Conformance, torch
 
 WEIGHTS = [(at * 7 % 11) / 3 for at in range(60)]
 TINIEST, LARGEST = 5e-324, 1.7976931348623157e308
@@ -182,7 +181,7 @@ def test_balanced_evens_out_the_classes():
         np.uint8,
         pa.array,
         lambda values: pd.Series(values, index=[3, 2, 1, 0], dtype="Int64"),
-        lambda values: torch.tensor(values, dtype=torch.float16, requires_grad=True),
+        lambda values: torch().tensor(values, dtype=torch().float16, requires_grad=True),
         lambda values: [Fraction(value) for value in values],
         lambda values: [value or -0.0 for value in values],
     ],
@@ -239,6 +238,5 @@ def test_bad_weights_are_refused_by_their_first_bad_entry(weights, message):
 
 
 def test_weights_in_bfloat16_are_the_same_numbers():
-    torch = pytest.importorskip("torch")
-    weights = torch.tensor([0.5, 0, 2], dtype=torch.bfloat16)
+    weights = torch().tensor([0.5, 0, 2], dtype=torch().bfloat16)
     assert list(WeightedRandomSampler(weights, 20)) == list(WeightedRandomSampler([0.5, 0, 2], 20))

@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
-from torch.utils import data
 
 from redeal import DistributedWrapper, PKSampler, RandomSampler, SamplerError, SampleTail
-from tests.samplers.conformance import Conformance
-from tests.samplers.test_custom import Growing, Shuffled, TorchStyle
+from tests.samplers.conformance import Conformance, torch
+from tests.samplers.users import Growing, Shuffled, TorchStyle
 
 
 class TestConformance(Conformance):
@@ -51,7 +50,9 @@ def test_no_group_is_split_between_ranks(count, world):
             assert part.group_size == 4
 
 
-@pytest.mark.parametrize("make", [lambda: Shuffled(30), lambda: data.RandomSampler(range(30))])
+@pytest.mark.parametrize(
+    "make", [lambda: Shuffled(30), lambda: torch(".utils.data").RandomSampler(range(30))]
+)
 def test_ranks_agree_on_a_sampler_that_draws_from_the_global_generators(make):
     epochs = set()
     for epoch in range(2):
