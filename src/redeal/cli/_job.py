@@ -5,10 +5,12 @@ from __future__ import annotations
 import multiprocessing
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -57,13 +59,9 @@ class Job:
             for rank in range(world_size):
                 ours, theirs = context.Pipe()
                 process = context.Process(target=_rank, args=(self, rank, world_size, theirs))
-                # A rank inherits this, and leaves Ctrl-C to the parent, which kills it.
-                handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
-                try:
+                with _interrupts_held():
                     process.start()
                     ranks.append(process)
-                finally:
-                    signal.signal(signal.SIGINT, handler)
                 theirs.close()
                 pipes.append(ours)
             self.splitter = _gather(pipes)[0]
@@ -84,6 +82,20 @@ class Job:
                 process.kill()
             for process in ranks:
                 process.join()
+
+
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Put Ctrl-C off. A rank that starts meanwhile never sees one, and its parent kills it."""
+    if sys.platform == "win32":
+        yield
+        return
+    resource_tracker.ensure_running()  # its own start would lift the mask
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _gather(pipes: list[Any]) -> list[Any]:
