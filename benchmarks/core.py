@@ -127,6 +127,28 @@ def images() -> Iterator[Row]:
     yield Row(f"{work}: time against a bare NumPy gather", ours / bare, "x", detail, at_most=1.5)
 
 
+class Noise(torch.utils.data.Dataset[torch.Tensor]):
+    def __len__(self) -> int:
+        return 20_000
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return torch.rand(3)
+
+
+def seeding() -> Iterator[Row]:
+    def run(seed_globals: bool) -> None:
+        drain(redeal.torch.DataLoader(Noise(), global_batch_size=64, seed_globals=seed_globals))
+
+    def stock() -> None:
+        drain(torch.utils.data.DataLoader(Noise(), batch_size=64, shuffle=True))
+
+    times = best_seconds(partial(run, True), partial(run, False), stock)
+    seeded, unseeded, theirs = (seconds / len(Noise()) * 1e6 for seconds in times)
+    detail = f"{seeded:.1f} µs an example; {unseeded:.1f} without; torch's loader {theirs:.1f}"
+    work = "What `seed_globals` adds to each example of a trivial dataset"
+    yield Row(work, seeded - unseeded, "µs", detail)
+
+
 def importing() -> Iterator[Row]:
     codes = ("import numpy", "import redeal", "from redeal import Loader")
     with tempfile.TemporaryDirectory() as bytecode:
@@ -142,5 +164,13 @@ def importing() -> Iterator[Row]:
 
 
 def rows() -> Iterator[Row]:
-    for measure in (iteration, random_access, first_batches, world_sizes, images, importing):
+    for measure in (
+        iteration,
+        random_access,
+        first_batches,
+        world_sizes,
+        images,
+        seeding,
+        importing,
+    ):
         yield from measure()
