@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from redeal.errors import SamplerError, brief, check_int, is_collection
 from redeal.loader._contents import Contents, Splitter
-from redeal.loader._factory import build_loader, commit_step
+from redeal.loader._factory import build_loader
+from redeal.loader._loader import commit_all
 
 __all__ = ["check_resume"]
 
@@ -140,7 +141,7 @@ def _one_pass(loaders: list[Any], splitter: Splitter | None) -> Generator[_Seen,
                 f"by only {len(present)} of {len(shares)} ranks, so a collective would hang"
             )
         for loader in loaders:
-            commit_step(loader)
+            commit_all(loader)
         indices = [index for step in present for index in step.indices[step.valid].tolist()]
         data = [splitter.contents(step) for step in present] if splitter else []
         yield _Seen(present[0].epoch, indices, Contents.joined(data))

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from redeal.cli._output import explain
 from redeal.errors import SamplerError
 from redeal.loader._contents import Contents, Splitter
-from redeal.loader._factory import commit_step
+from redeal.loader._loader import commit_all
 from redeal.progress._files import load_state, save_state
 
 
@@ -134,7 +134,7 @@ def _rank(job: Job, rank: int, world_size: int, pipe: Connection) -> None:
             for done, step in enumerate(_steps(loader, job.epochs), saved["steps"] + 1):
                 data = splitter.contents(step) if splitter else Contents([], None)
                 meet(Read(step.epoch, step.indices[step.valid].tolist(), data))
-                commit_step(loader)
+                commit_all(loader)
                 if rank == 0 and job.save_every and done % job.save_every == 0:
                     save_state(job.checkpoint, {"steps": done, "data": loader.state_dict()})
             meet(None)

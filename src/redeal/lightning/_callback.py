@@ -10,11 +10,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from redeal.errors import SamplerError, StateError, brief, check_flag
 from redeal.lightning import _loops
+from redeal.loader._loader import commit_all
 from redeal.loader._state import decode_loader_state
 from redeal.loader._step import Step
 from redeal.progress._cursor import Mark
 from redeal.progress._encoding import decode_state
-from redeal.torch._adapting import assign_rank, check_agreement, commit_all
+from redeal.torch._adapting import assign_rank, check_agreement
 from redeal.torch._loader import DataLoader
 
 _KEY = "redeal"

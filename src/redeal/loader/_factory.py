@@ -34,9 +34,3 @@ def _accepts(function: Any, /, *arguments: int, **keywords: int) -> bool:
     except TypeError:
         return False
     return True
-
-
-def commit_step(loader: Any) -> None:
-    """Commit the step just taken, as the training loop would where the loader does not."""
-    if getattr(loader, "_auto_commit", True) is False:
-        loader.commit()

@@ -105,10 +105,10 @@ class Loader:
             )
         self._given_sampler = order if sampler is None else sampler
         self._run = Run(dataset, reader.length, source_id, seed, order)
-        self._auto_commit = check_flag("auto_commit", auto_commit)
+        auto_commit = check_flag("auto_commit", auto_commit)
         self._restart = check_flag("restart", restart)
         self._tail = check_tail(tail)
-        self._cursor = Cursor(order, self._batch, self._tail, self._auto_commit, self._restart)
+        self._cursor = Cursor(order, self._batch, self._tail, auto_commit, self._restart)
         mask = check_choice("on_error", on_error, ("raise", "mask")) == "mask"
         self._job = Job(reader, seed, mask, transform, collate_fn)
         self._num_workers = check_int("num_workers", num_workers)
@@ -301,6 +301,12 @@ class Loader:
 
     def _weights(self, weights: NDArray[np.floating[Any]]) -> Any:
         return weights
+
+
+def commit_all(loader: Any) -> None:
+    """Commit every step that was handed over. A user's stand-in for a loader may have no cursor."""
+    if (cursor := getattr(loader, "_cursor", None)) and cursor.uncommitted:
+        loader.commit(cursor.uncommitted)
 
 
 @lru_cache(maxsize=4)

@@ -7,13 +7,11 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from redeal.errors import MAX_SIZE, StateError
+from redeal.errors import StateError
 from redeal.progress._cursor import Mark
-from redeal.progress._encoding import decode_state, short_label
+from redeal.progress._encoding import Count, decode_state, short_label
 from redeal.samplers._base import Sampler
 from redeal.sources._concat import ConcatSource, source_id_of
-
-_Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_SIZE)]
 
 
 class LoaderState(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -21,11 +19,11 @@ class LoaderState(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     version: int
     kind: Literal["loader"]
-    epoch: _Count
-    consumed: _Count
-    dropped: _Count
-    epoch_length: _Count
-    dataset_length: _Count
+    epoch: Count
+    consumed: Count
+    dropped: Count
+    epoch_length: Count
+    dataset_length: Count
     source_id: str
     seed: Annotated[int, msgspec.Meta(ge=0)]
     sampler: str

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 import msgspec
 
-from redeal.errors import StateError, brief
+from redeal.errors import MAX_SIZE, StateError, brief
 from redeal.randomness import digest
+
+Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=MAX_SIZE)]
 
 _State = TypeVar("_State", bound=msgspec.Struct)
 

@@ -128,7 +128,7 @@ class Sampler:
         return self._listing()._take(positions, epoch)
 
     def _length(self, epoch: int) -> int:
-        """The positions in this epoch. Only a listed order can differ from `len`."""
+        """The positions in this epoch. Only a user's own order can differ from `len`."""
         by_listing = type(self)._take is Sampler._take and is_listed(self)
         return self._listing()._length(epoch) if by_listing else len(self)
 

@@ -9,15 +9,14 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 import msgspec
 
 from redeal.errors import MAX_SEED, MAX_SIZE, SamplerError, StateError, brief
-from redeal.progress._encoding import decode_state
+from redeal.progress._encoding import Count, decode_state
 
-_Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=MAX_SIZE)]
 _Size: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=MAX_SIZE)]
 _Source: TypeAlias = dict[Any, Any]
 
 Checkpoint: TypeAlias = Literal["buffer", "replay"]
 Access: TypeAlias = Literal["seek", "own state", "skip"]
-Mark: TypeAlias = tuple[_Count, _Source]
+Mark: TypeAlias = tuple[Count, _Source]
 
 
 class Saved(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -50,13 +49,13 @@ class Saved(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 class SourceState(Saved, kw_only=True):
     kind: str = "stream-source"
     access: Access
-    length: _Count | None
-    epoch: _Count
-    next_epoch: _Count | None
-    read: _Count
+    length: Count | None
+    epoch: Count
+    next_epoch: Count | None
+    read: Count
     finished: bool
-    errors: _Count
-    errors_since_item: _Count
+    errors: Count
+    errors_since_item: Count
     iterable: Any
     iterable_at_start: Any
 
@@ -73,12 +72,12 @@ class ShuffleState(Saved, kw_only=True):
     kind: str = "stream-shuffle"
     buffer_size: _Size
     checkpoint: Checkpoint
-    rank: _Count
+    rank: Count
     seed: Annotated[int, msgspec.Meta(ge=0)]
-    epoch: _Count
-    next_epoch: _Count | None
-    read: _Count
-    buffered: _Count
+    epoch: Count
+    next_epoch: Count | None
+    read: Count
+    buffered: Count
     draining: bool
     source: _Source
     buffer: list[Any]
@@ -104,9 +103,9 @@ class ShuffleState(Saved, kw_only=True):
 
 class ShardState(Saved, kw_only=True):
     kind: str = "stream-shard"
-    rank: _Count
+    rank: Count
     world_size: _Size
-    read: _Count
+    read: Count
     source: _Source
 
     def __post_init__(self) -> None:

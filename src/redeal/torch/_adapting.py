@@ -32,8 +32,3 @@ def check_agreement(loader: DataLoader, processes: int) -> None:
     """Compare the ranks, unless there is one or they do not talk through torch.distributed."""
     if processes > 1 and dist.is_initialized():
         loader.check_ranks()
-
-
-def commit_all(loader: DataLoader) -> None:
-    """Commit every step that was handed over."""
-    loader.commit(loader._cursor.uncommitted)

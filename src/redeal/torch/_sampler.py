@@ -5,18 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from itertools import chain
 from operator import length_hint
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
 from torch.utils import data
 
-from redeal.errors import MAX_SIZE, StateError
-from redeal.progress._encoding import decode_state
+from redeal.errors import StateError
+from redeal.progress._encoding import Count, decode_state
 from redeal.randomness import CHUNK
 from redeal.samplers import _distributed
-
-_Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_SIZE)]
 
 
 class DistributedSampler(_distributed.DistributedSampler, data.DistributedSampler[int]):  # type: ignore[override]
@@ -51,8 +49,8 @@ class _Pass(chain[int]):
 class _PassState(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     version: int
     kind: Literal["distributed_sampler"]
-    epoch: _Count
-    consumed: _Count
+    epoch: Count
+    consumed: Count
     sampler: str
 
 

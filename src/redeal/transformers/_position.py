@@ -11,8 +11,8 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from redeal.errors import SamplerError, StateError
 from redeal.layout import SampleTail, ceil_div
+from redeal.loader._loader import commit_all
 from redeal.progress._encoding import decode_state
-from redeal.torch._adapting import commit_all
 from redeal.torch._loader import DataLoader
 
 _Positive = Annotated[int, msgspec.Meta(ge=1)]
