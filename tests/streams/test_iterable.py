@@ -343,3 +343,31 @@ def test_a_loader_as_a_source_goes_back_to_a_state_of_an_epoch_that_it_has_finis
     source.reset(state)
     assert list(source) == rest
     assert len(rest) == 3
+
+
+@pytest.mark.parametrize("mode", [None, *MODES])
+def test_a_loader_as_a_source_ends_its_pass_with_its_epoch_after_every_cut(mode):
+    def make():
+        source = IterableSource(Loader(range(6), global_batch_size=1, collate_fn=sum))
+        return shuffle(source, 2, mode) if mode else source
+
+    first, second = (RandomSampler(6).take(range(6), epoch).tolist() for epoch in range(2))
+    if mode:
+        first, second = shuffled(first, 2), shuffled(second, 2, epoch=1)
+    for cut in range(7):
+        head = take(node := make(), cut)
+        node = restored(make(), node.state_dict())
+        assert head + list(node) == first
+        node.reset()
+        assert list(node) == second
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_loader_as_a_source_resumes_at_every_cut_of_every_epoch(restart, workers):
+    options = {"collate_fn": sum, "restart": restart, "num_workers": workers}
+    passes = assert_exact_at_every_cut(
+        lambda: IterableSource(Loader(range(5), global_batch_size=1, **options))
+    )
+    epochs = [0, 0, 0] if restart else [0, 1, 2]
+    assert passes == [RandomSampler(5).take(range(5), epoch).tolist() for epoch in epochs]

@@ -19,6 +19,8 @@ def access_of(iterable: Any) -> Access:
     def has(*names: str) -> bool:
         return all(hasattr(iterable, name) for name in names)
 
+    if is_loader(iterable) and iterable._restart:
+        return "skip"  # each of its passes starts at the top, whatever state it was given
     if has("__iter__", "state_dict", "load_state_dict"):
         return "own state"
     if is_node(iterable):
@@ -43,7 +45,16 @@ def access_of(iterable: Any) -> Access:
 
 def is_hugging_face(iterable: Any) -> bool:
     """Whether it is an `IterableDataset` of the `datasets` package."""
-    return any(cls.__module__ == "datasets.iterable_dataset" for cls in type(iterable).__mro__)
+    return _descends_from(iterable, "datasets.iterable_dataset")
+
+
+def is_loader(iterable: Any) -> bool:
+    """Whether it is a `redeal.Loader`, which this layer cannot import."""
+    return _descends_from(iterable, "redeal.loader._loader")
+
+
+def _descends_from(iterable: Any, module: str) -> bool:
+    return any(cls.__module__ == module for cls in type(iterable).__mro__)
 
 
 def seek(sequence: Any, position: int) -> Iterator[Any]:

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from redeal.errors import StateError, brief, is_one_shot
-from redeal.streams._access import Tally, access_of, is_hugging_face, seek, skip
+from redeal.streams._access import Tally, access_of, is_hugging_face, is_loader, seek, skip
 from redeal.streams._node import EpochNode, Item, State
 from redeal.streams._snapshots import same, snapshot
 from redeal.streams._states import SourceState, decode, loading_into
@@ -170,7 +170,8 @@ class IterableSource(EpochNode[Item]):
             self._load(place)
         if hasattr(iterable, "set_epoch"):
             iterable.set_epoch(place.epoch)
-        if load and place.read:
+        # A `Loader` keeps its place, and only `set_epoch` holds it to an epoch that has ended.
+        if load and place.read and not is_loader(iterable):
             self._load(place)
         if self._access == "seek":
             self._iterator, self._resumable = seek(iterable, place.read), False
