@@ -1,6 +1,7 @@
 import pickle
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -149,6 +150,7 @@ def test_a_pickle_does_not_carry_the_sorted_windows():
         ({"lengths": [3, -1]}, r"lengths\[1\]=-1"),
         ({"lengths": [3, -0.5]}, r"lengths\[1\]=-0.5"),
         ({"lengths": [3, float("nan")]}, r"lengths\[1\]=nan"),
+        ({"lengths": pa.chunked_array([[3, None]]).dictionary_encode()}, r"lengths\[1\]=None"),
         ({"lengths": [3, None]}, r"lengths\[1\]=None"),
         ({"lengths": ["some", "text"]}, r"lengths\[0\]='some'"),
         ({"lengths": [[1, 2], [3, 4]]}, "one-dimensional"),

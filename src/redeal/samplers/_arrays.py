@@ -13,9 +13,11 @@ from redeal.randomness import Ints
 
 
 def as_entries(values: Any) -> Any:
-    """The values in a form that can be read twice, with None for each that is masked out."""
+    """The values in a form that can be read twice, with None for each that is masked or null."""
     if isinstance(values, Iterator):
         return list(values)
+    if hasattr(values, "to_pylist") and getattr(values, "null_count", 0):
+        return values.to_pylist()  # in NumPy, Arrow's dictionary columns give a value for a null
     return values.tolist() if isinstance(values, np.ndarray) and hasattr(values, "mask") else values
 
 
