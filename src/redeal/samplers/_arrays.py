@@ -16,7 +16,7 @@ def as_entries(values: Any) -> Any:
     """The values in a form that can be read twice, with None for each that is masked or null."""
     if isinstance(values, Iterator):
         return list(values)
-    if hasattr(values, "to_pylist") and getattr(values, "null_count", 0):
+    if hasattr(values, "to_pylist") and getattr(values, "null_count", False):
         return values.to_pylist()  # in NumPy, Arrow's dictionary columns give a value for a null
     return values.tolist() if isinstance(values, np.ndarray) and hasattr(values, "mask") else values
 
